@@ -1,0 +1,75 @@
+"""What the core asks of an engine. Every method raises BackendError and no library's own error."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ..spec import Spec
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What a backend found when it opened."""
+
+    name: str
+    memory: int
+    cpus: int
+    remote: bool  # on another machine, so a broken link may never show as end of input
+    facts: Mapping[str, str] = field(default_factory=dict)  # for people: cgroup version, AppArmor…
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a sandbox ended, as far as the engine knows."""
+
+    exit_code: int | None = None
+    oom: bool = False
+    stderr: str = ""  # the last few KiB that its first process wrote there; hostile text
+    engine_lost: bool = False  # the engine itself did not answer
+
+
+class Sandbox(Protocol):
+    """One started sandbox, and the byte stream to its first process's stdin and stdout."""
+
+    @property
+    def id(self) -> str:
+        """The engine's name for it."""
+
+    async def read(self) -> bytes:
+        """The next bytes of stdout, or b"" once the stream has ended or broken. Never raises.
+
+        One task calls this in a loop. What has not been read is held back at the source.
+        """
+
+    def write(self, data: bytes) -> None:
+        """Queue bytes for stdin, in order. Never blocks or raises; the caller bounds the queue."""
+
+    async def promote(self) -> None:
+        """Called once, when warming is done: give it a full share of contended CPU time."""
+
+    async def destroy(self) -> Ending:
+        """End it and remove it, within a bounded time. Called once; never raises.
+
+        A `read` that is waiting returns b"". If the stream had already ended, the Ending tells why.
+        """
+
+
+class Backend(Protocol):
+    """An engine, bound to one Spec. It is used from one event loop."""
+
+    async def open(self, spec: Spec) -> Engine:
+        """Reach the engine, check that it can apply every wall, and make the image present."""
+
+    async def start(self) -> Sandbox:
+        """Start a sandbox, within a bounded time. Failing or cancelled, it leaves nothing."""
+
+    async def sweep(self) -> list[str]:
+        """Remove what dead owners left, never a live pool's sandboxes, and return the ids.
+
+        It needs no `open` before it.
+        """
+
+    async def close(self) -> None:
+        """Called last, after every sandbox was destroyed; also after a failed `open`."""

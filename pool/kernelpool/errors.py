@@ -1,0 +1,45 @@
+"""Exceptions are for the caller's mistakes and a broken engine. A failing cell is a Result."""
+
+from __future__ import annotations
+
+
+class KernelPoolError(Exception):
+    """The base of every error that kernelpool defines."""
+
+
+class PoolBusy(KernelPoolError):
+    """No session came free in time, or the queue is full."""
+
+    def __init__(
+        self,
+        message: str,
+        leased: int = 0,
+        max_sessions: int = 0,
+        waiting: int = 0,
+        last_failure: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.leased = leased
+        self.max_sessions = max_sessions
+        self.waiting = waiting
+        self.last_failure = last_failure
+
+
+class Closed(KernelPoolError):
+    """The session or the pool has ended; `reason` says why."""
+
+    def __init__(self, message: str, reason: str = "closed") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class BackendError(KernelPoolError):
+    """The engine is out of reach, or cannot start a sandbox. The message names the mend."""
+
+
+class LimitExceeded(KernelPoolError):
+    """A request is over one of the limits in docs/limits.md. Nothing was changed."""
+
+
+class SetupError(BackendError, ValueError):
+    """The pool's `preload` or `setup` failed: a bad setting, which stops a sandbox starting."""

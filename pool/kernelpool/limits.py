@@ -1,0 +1,108 @@
+"""What one sandbox may use, and the fixed bounds on what crosses its wall."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+MAX_CODE_BYTES = 4 * MIB
+MAX_FILES = 10_000
+MAX_PATH_BYTES = 1024
+MAX_OUTPUTS = 10_000
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?(?:b|bytes?)?", re.I | re.A)
+
+
+def parse_size(name: str, size: int | str) -> int:
+    """Bytes, from a number or from text such as `512m` or `1.5 GiB`. Units are binary."""
+    if isinstance(size, int) and not isinstance(size, bool):
+        return size
+    if isinstance(size, float) and size.is_integer():
+        return int(size)
+    if isinstance(size, str) and len(size) < 40 and (match := _SIZE.fullmatch(size.strip())):
+        power = " kmgt".index((match[2] or " ").lower())
+        return int(float(match[1]) * (1 << 10 * power))
+    raise ValueError(f"{name}={size!r} is not a size. Give bytes, or text such as '512m' or '2g'.")
+
+
+def format_size(size: int) -> str:
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
+        if size >= unit:
+            return f"{round(size / unit, 2):g} {name}"
+    return f"{size} bytes"
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
+        raise ValueError(f"{name}={value!r} must be a whole number, {least} or more.")
+    return value
+
+
+def real_number(name: str, value: object, least: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError(f"{name}={value!r} must be a number.")
+    if not least <= value < math.inf:
+        raise ValueError(f"{name}={value!r} must be a finite number, {least:g} or more.")
+    return float(value)
+
+
+def _size(name: str, value: int | str, least: int, most: int) -> int:
+    size = parse_size(name, value)
+    if size < least:
+        raise ValueError(
+            f"{name}={value!r} is {format_size(size)}; it must be at least {format_size(least)}. "
+            "A number with no unit counts bytes."
+        )
+    if size > most:
+        raise ValueError(f"{name}={value!r} must be at most {format_size(most)}.")
+    return size
+
+
+@dataclass(frozen=True, init=False)
+class Limits:
+    """What one sandbox may use. Sizes are given as bytes or text, and read back as bytes."""
+
+    memory: int
+    cpus: float
+    pids: int
+    open_files: int
+    workspace: int
+    tmp: int
+    output: int
+    rich_output: int
+
+    def __init__(
+        self,
+        memory: int | str = "1g",
+        cpus: float = 1.0,
+        pids: int = 128,
+        open_files: int = 256,
+        workspace: int | str | None = None,
+        tmp: int | str | None = None,
+        output: int | str = "1m",
+        rich_output: int | str = "16m",
+    ) -> None:
+        memory = _size("memory", memory, 96 * MIB, 2**50)
+        workspace = _size("workspace", memory // 4 if workspace is None else workspace, MIB, 2**50)
+        tmp = _size("tmp", memory // 8 if tmp is None else tmp, MIB, 2**50)
+        if workspace + tmp > memory * 3 // 4:
+            raise ValueError(
+                f"workspace ({format_size(workspace)}) and tmp ({format_size(tmp)}) are held in "
+                f"memory, so together they must fit in three quarters of it "
+                f"({format_size(memory)}). Raise memory, or lower them."
+            )
+        values = {
+            "memory": memory,
+            "cpus": real_number("cpus", cpus, 0.01),
+            "pids": whole_number("pids", pids, 16),
+            "open_files": whole_number("open_files", open_files, 32),
+            "workspace": workspace,
+            "tmp": tmp,
+            "output": _size("output", output, 100, 256 * MIB),
+            "rich_output": _size("rich_output", rich_output, 0, 256 * MIB),
+        }
+        for name, value in values.items():
+            object.__setattr__(self, name, value)

@@ -1,0 +1,45 @@
+"""All the policy of a sandbox, in terms that belong to no engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .limits import MAX_FILES, MIB, Limits
+
+UID = 10001
+WORKSPACE = "/workspace"
+LABEL = "kernelpool"
+
+#: The walls that an engine may be unable to apply, by the names that `waive` takes.
+WAIVABLE = frozenset({"seccomp", "memory", "swap", "cpu", "processes"})
+
+
+@dataclass(frozen=True)
+class Tmpfs:
+    """A writable folder, owned by UID. Always mounted nosuid and nodev."""
+
+    path: str
+    size: int
+    inodes: int
+    executable: bool
+
+
+@dataclass(frozen=True)
+class Spec:
+    command: tuple[str, ...]
+    limits: Limits
+    image: str | None = None  # None is the default image, built when it is missing
+    runtime: str | None = None
+    mounts: Mapping[str, str] = field(default_factory=dict)  # checked host folder -> path inside
+    waive: frozenset[str] = frozenset()
+
+    @property
+    def tmpfs(self) -> tuple[Tmpfs, ...]:
+        # Inodes are charged to the memory limit but not to the size, so they need their own cap.
+        inodes = MAX_FILES + 1
+        return (
+            Tmpfs(WORKSPACE, self.limits.workspace, inodes, executable=True),
+            Tmpfs("/tmp", self.limits.tmp, inodes, executable=False),
+            Tmpfs("/dev/shm", min(self.limits.memory // 16, 64 * MIB), 1024, executable=False),
+        )
