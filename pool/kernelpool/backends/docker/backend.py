@@ -1,0 +1,185 @@
+"""The Backend protocol on a Docker daemon."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import secrets
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from ...errors import BackendError
+from ...spec import Spec
+from ..base import Engine, Sandbox
+from ..profiles import APPARMOR_NAME
+from . import walls
+from .api import CALL_SECONDS, Api, EngineLost, Refusal
+from .container import Container, remove
+from .endpoint import find_endpoint
+from .events import Events
+from .host import Host
+from .images import Image, provide_image
+from .sweep import sweep
+
+T = TypeVar("T")
+
+_NO_PROFILE = re.compile(r"apparmor|/attr/exec", re.IGNORECASE)
+_NO_PROGRAM = re.compile(r"executable file.* not found|error finding executable|failed to load")
+
+
+class DockerBackend:
+    # Set by `open`.
+    _spec: Spec
+    _host: Host
+    _image: Image
+
+    def __init__(self) -> None:
+        self._owner = secrets.token_hex(8)
+        self._connection: tuple[Api, Events] | None = None
+        self._apparmor = False
+        self._restoring: asyncio.Task[Image] | None = None
+        self._launches: set[asyncio.Task[Any]] = set()  # `close` waits for these
+        self._chores: set[asyncio.Task[Any]] = set()  # and cancels these
+
+    async def open(self, spec: Spec) -> Engine:
+        api, _ = await self._connect()
+        if spec.mounts and api.endpoint.remote:
+            raise BackendError(
+                f"mounts cannot be used with the remote engine at {api.endpoint.url}: it would "
+                "mount its own folders, not these. Upload the files instead."
+            )
+        self._spec = spec
+        self._host = host = Host.from_info(await api.get("/info"), spec.runtime)
+        walls.require(host.lacks, spec)
+        self._image = await provide_image(api, spec.image)
+        facts = {
+            "engine": f"Docker {host.version}",
+            "cgroup": host.cgroup,
+            "apparmor": await self._choose_apparmor(),
+            "user namespace": host.user_namespace,
+            "runtime": f"{host.runtime} (gVisor)" if host.gvisor else host.runtime,
+            "image": self._image.name,
+        }
+        return Engine("docker", host.memory, host.cpus, api.endpoint.remote, facts)
+
+    async def start(self) -> Sandbox:
+        try:
+            try:
+                return await self._launch()
+            except Refusal as refusal:
+                if "no such image" not in refusal.reason.lower():
+                    raise
+            await self._restore_image()
+            return await self._launch()
+        except Refusal as refusal:
+            raise self._explain(refusal) from None
+
+    async def sweep(self) -> list[str]:
+        api, _ = await self._connect()
+        return await sweep(api)
+
+    async def close(self) -> None:
+        while self._launches:
+            await asyncio.wait(self._launches)
+        if self._connection is not None:
+            await self._connection[1].close()
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+
+    async def _connect(self) -> tuple[Api, Events]:
+        if self._connection is None:
+            api = Api(find_endpoint())
+            await api.greet()
+
+            def on_stray(name: str) -> None:
+                _spawn(self._chores, remove(api, name, force=True))
+
+            self._connection = self._connection or (api, Events(api, self._owner, on_stray))
+        return self._connection
+
+    async def _choose_apparmor(self) -> str:
+        if not self._host.apparmor:
+            return "none"
+        # By trial: only root on the daemon's own machine can list the loaded profiles.
+        self._apparmor = True
+        try:
+            trial = await self._launch()
+        except Refusal as refusal:
+            if not _NO_PROFILE.search(refusal.reason):
+                raise self._explain(refusal) from None
+            self._apparmor = False
+            return f"docker-default ({APPARMOR_NAME} is not loaded)"
+        await asyncio.shield(_spawn(self._launches, trial.destroy()))
+        return APPARMOR_NAME
+
+    async def _launch(self) -> Container:
+        # The daemon finishes a request even when its sender hangs up, so none is cut short.
+        container = Container(*await self._connect())
+        launch = _spawn(self._launches, self._create_and_start(container))
+        try:
+            await asyncio.shield(launch)
+        except asyncio.CancelledError:
+            await asyncio.shield(_spawn(self._launches, _undo(launch, container)))
+            raise
+        return container
+
+    async def _create_and_start(self, container: Container) -> None:
+        config = walls.container_config(
+            self._spec, self._host, self._image, self._owner, apparmor=self._apparmor
+        )
+        try:
+            warnings = await container.create(config)
+            walls.require(walls.dropped_walls(warnings), self._spec)
+            await container.start()
+        except EngineLost:
+            # The caller has waited long enough; the request is there for when the daemon wakes.
+            _spawn(self._chores, container.destroy())
+            raise
+        except Exception:
+            await container.destroy()
+            raise
+
+    async def _restore_image(self) -> None:
+        """Someone removed the image, as `docker image prune -a` does when no sandbox is running."""
+        api, _ = await self._connect()
+        if self._restoring is None or self._restoring.done():
+            self._restoring = _spawn(self._chores, provide_image(api, self._spec.image))
+        restoring = self._restoring
+        await asyncio.wait((restoring,), timeout=CALL_SECONDS)
+        if not restoring.done():
+            raise BackendError(
+                f"The image {self._image.name} was removed, and is being made again. "
+                "Try again in a minute."
+            )
+        self._image = restoring.result()
+
+    def _explain(self, refusal: Refusal) -> BackendError:
+        reason = refusal.reason
+        if _NO_PROGRAM.search(reason):
+            return BackendError(
+                f"The image {self._image.name} has no `{self._spec.command[0]}` on its PATH. Use "
+                "an image with Python 3.10+ and ipykernel, or leave `image` out."
+            )
+        mend = "Check the pool's settings, and the daemon's log."
+        if self._apparmor and _NO_PROFILE.search(reason):
+            mend = f"Load the AppArmor profile {APPARMOR_NAME} again."
+        elif self._host.gvisor:
+            mend = "Check that `docker run --runtime` works; runsc may need --network=none."
+        return BackendError(f"Docker could not start a sandbox: {reason}. {mend}")
+
+
+async def _undo(launch: asyncio.Task[None], container: Container) -> None:
+    await asyncio.wait((launch,))
+    # One that failed has cleaned up after itself.
+    if launch.cancelled() or launch.exception() is None:
+        await container.destroy()
+
+
+def _spawn(group: set[asyncio.Task[Any]], work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    task = asyncio.ensure_future(work)
+    group.add(task)
+    task.add_done_callback(group.discard)
+    # Whoever wanted its error may have been cancelled, and asyncio would log it as forgotten.
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task

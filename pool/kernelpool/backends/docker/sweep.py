@@ -1,0 +1,31 @@
+"""Removes the containers that an owner made but, being killed, never started."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+
+from ...spec import LABEL
+from .api import CALL_SECONDS, Api, Refusal
+from .container import remove
+
+# A live owner has made two more calls by then, to attach and to start, or has given up.
+GRACE_SECONDS = 2 * CALL_SECONDS
+
+
+async def sweep(api: Api) -> list[str]:
+    filters = {"label": [LABEL], "status": ["created", "exited", "dead"]}
+    listing = await api.call(
+        "GET", "/containers/json", {"all": "1", "filters": json.dumps(filters)}
+    )
+    # The daemon's clock, since ours may differ.
+    now = parsedate_to_datetime(listing.headers["date"]).timestamp()
+    removed = []
+    for container in listing.json():
+        if now - container["Created"] >= GRACE_SECONDS:
+            # Without force, the daemon refuses if it has started since, or is being removed.
+            with suppress(Refusal):
+                if await remove(api, container["Id"], force=False):
+                    removed.append(container["Id"])
+    return removed

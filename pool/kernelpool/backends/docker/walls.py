@@ -1,0 +1,153 @@
+"""A Spec in Docker's terms, and the refusal when a wall would be missing. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ...errors import BackendError
+from ...spec import LABEL, UID, WORKSPACE, Spec, Tmpfs
+from ..profiles import APPARMOR_NAME, seccomp_profile
+from .host import Host
+from .images import Image
+
+WARMING_SHARES = 256
+FULL_SHARES = 1024
+
+# gVisor spends host threads of its own: about 60 when idle, and 10 for each process inside.
+_GVISOR_THREADS_PER_PROCESS = 16
+
+_MENDS = {
+    "seccomp": "use a Docker and a kernel that were built with seccomp",
+    "memory": "enable the memory cgroup (rootless Docker needs cgroup v2 and delegation)",
+    "swap": "boot with swapaccount=1 or cgroup v2 (waiving is harmless where there is no swap)",
+    "cpu": "enable the cpu cgroup (for rootless Docker, delegate it to your user)",
+    "processes": "enable the pids cgroup (rootless Docker needs cgroup v2 and delegation)",
+}
+
+# What the daemon says when it drops a setting. The first match counts: "swap" also says "memory".
+_WARNINGS = (
+    ("swap limit", "swap"),
+    ("memory limit", "memory"),
+    ("pids limit", "processes"),
+    ("cfs", "cpu"),
+    ("seccomp", "seccomp"),
+)
+
+
+def require(missing: Iterable[str], spec: Spec) -> None:
+    """Refuse to go on without a wall, unless the user has waived it."""
+    if walls := sorted(set(missing) - spec.waive):
+        mends = "; ".join(f"for {wall}, {_MENDS[wall]}" for wall in walls)
+        raise BackendError(
+            f"This Docker engine cannot apply these walls: {', '.join(walls)}. To mend it: "
+            f"{mends}. Or accept the risk with waive={sorted({*walls, *spec.waive})}."
+        )
+
+
+def dropped_walls(warnings: Iterable[str]) -> set[str]:
+    """The walls that the daemon's warnings on `create` say it has left out."""
+    found = (
+        next((wall for words, wall in _WARNINGS if words in warning.lower()), None)
+        for warning in warnings
+    )
+    return {wall for wall in found if wall}
+
+
+def container_config(
+    spec: Spec, host: Host, image: Image, owner: str, *, apparmor: bool
+) -> dict[str, Any]:
+    """The body of a `create` request."""
+    security = ["no-new-privileges"]
+    if "seccomp" not in host.lacks and not host.gvisor:
+        security.append(f"seccomp={seccomp_profile()}")
+    if apparmor:
+        security.append(f"apparmor={APPARMOR_NAME}")
+    return {
+        "Image": image.id,
+        # With an entrypoint given, the daemon leaves the image's own command out too.
+        "Entrypoint": list(spec.command),
+        "User": f"{UID}:{UID}",
+        "WorkingDir": WORKSPACE,
+        "Labels": {LABEL: owner},
+        "Healthcheck": {"Test": ["NONE"]},
+        "StopSignal": "SIGKILL",
+        "AttachStdin": True,
+        "AttachStdout": True,
+        "AttachStderr": True,
+        "OpenStdin": True,
+        # With AutoRemove: when the owner dies, input ends, the sandbox exits and is removed.
+        "StdinOnce": True,
+        "Tty": False,
+        # Skips the daemon's network set-up, which is slow even for the network "none".
+        "NetworkDisabled": True,
+        "HostConfig": {
+            "AutoRemove": True,
+            "Runtime": host.runtime,
+            "Init": False,
+            "LogConfig": {"Type": "none"},
+            "NetworkMode": "none",
+            "IpcMode": "private",
+            "CgroupnsMode": "private",
+            "CapDrop": ["ALL"],
+            "SecurityOpt": security,
+            "ReadonlyRootfs": True,
+            "Tmpfs": _tmpfs(spec, host, image),
+            "Mounts": [_bind(source, target) for source, target in spec.mounts.items()],
+            **_resources(spec, host),
+        },
+    }
+
+
+def _resources(spec: Spec, host: Host) -> dict[str, Any]:
+    limits = spec.limits
+    ulimits = {
+        "nofile": limits.open_files,
+        # One byte fits no dump, and unlike 0 it also stops those that the host pipes to a program.
+        "core": 1,
+        # /dev/mqueue would be one more place to write.
+        "msgqueue": 0,
+    }
+    resources: dict[str, Any] = {
+        "Memory": limits.memory,
+        "MemorySwap": limits.memory,
+        "PidsLimit": limits.pids,
+    }
+    if host.gvisor:
+        # Only here: on a shared kernel, nproc would count all the sandboxes together.
+        ulimits["nproc"] = limits.pids
+        resources["PidsLimit"] *= _GVISOR_THREADS_PER_PROCESS
+    elif host.cpu_shares:
+        # Not under gVisor, most of whose releases could not raise the share afterwards.
+        resources["CpuShares"] = WARMING_SHARES
+    # The daemon drops the other limits with a warning where it lacks them, but fails on this one.
+    if "cpu" not in host.lacks:
+        resources["NanoCpus"] = round(min(limits.cpus, host.cpus) * 1e9)
+    resources["Ulimits"] = [{"Name": name, "Soft": n, "Hard": n} for name, n in ulimits.items()]
+    return resources
+
+
+def _tmpfs(spec: Spec, host: Host, image: Image) -> dict[str, str]:
+    # Each VOLUME of an image would be a writable folder on the host's disk, with no cap.
+    masked = image.volumes - set(spec.mounts.values())
+    masks = dict.fromkeys(sorted(masked), "ro,noexec,nosuid,nodev,size=4096")
+    return masks | {folder.path: _tmpfs_options(folder, host) for folder in spec.tmpfs}
+
+
+def _tmpfs_options(folder: Tmpfs, host: Host) -> str:
+    options = ["rw", "exec" if folder.executable else "noexec", "nosuid", "nodev"]
+    options += [f"size={folder.size}", f"uid={UID}", f"gid={UID}", "mode=755"]
+    if not host.gvisor:
+        options.append(f"nr_inodes={folder.inodes}")
+    return ",".join(options)
+
+
+def _bind(source: str, target: str) -> dict[str, Any]:
+    return {
+        "Type": "bind",
+        "Source": source,
+        "Target": target,
+        "ReadOnly": True,
+        # Mounts beneath the folder would come along writable.
+        "BindOptions": {"NonRecursive": True},
+    }

@@ -1,0 +1,186 @@
+"""A connection on the event loop that only this process holds.
+
+asyncio's transports are not used: they discard unread input when a write fails, which loses the
+last words of a dying sandbox, and they keep 256 KiB for every idle TLS connection.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import ssl
+import threading
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from .threads import in_daemon_thread
+
+# Under glibc's mmap threshold, above which every read would cost three more system calls.
+_READ_SIZE = 96 * 1024
+_READS_PER_TURN = 16
+_NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+# Held across a fork, so that no child gets a socket that is made but not yet listed.
+_sockets_lock = threading.RLock()
+
+
+def _drop_sockets_in_child() -> None:
+    # A sandbox ends when its stream does, so a child's copy would keep it alive past its owner.
+    # The numbers stay taken, since objects in the child still hold them and may close them.
+    _sockets_lock.release()
+    if numbers := [sock.fileno() for sock in _sockets if sock.fileno() >= 0]:
+        null = os.open(os.devnull, os.O_RDWR)
+        for number in numbers:
+            os.dup2(null, number, inheritable=False)
+        os.close(null)
+    _sockets.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_sockets_lock.acquire,
+        after_in_parent=_sockets_lock.release,
+        after_in_child=_drop_sockets_in_child,
+    )
+
+
+class Link:
+    """A full-duplex byte stream. Input stays in the kernel until it is asked for."""
+
+    def __init__(self, family: int) -> None:
+        self._loop = asyncio.get_running_loop()
+        with _sockets_lock:
+            self._socket = socket.socket(family, socket.SOCK_STREAM)
+            _sockets.add(self._socket)
+        self._socket.setblocking(False)
+        self._number = self._socket.fileno()
+        self._unsent: deque[memoryview] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+        self._watching = False
+        self._reads = 0
+        self._writable = True
+        self._closed = False
+
+    @classmethod
+    async def to_path(cls, path: str) -> Link:
+        return await cls(socket.AF_UNIX)._connect(path)
+
+    @classmethod
+    async def to_host(cls, host: str, port: int, tls: ssl.SSLContext | None) -> Link:
+        def resolve(flags: int = 0) -> list[Any]:
+            return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags)
+
+        try:
+            *others, last = resolve(socket.AI_NUMERICHOST)
+        except socket.gaierror:
+            *others, last = await in_daemon_thread(resolve)
+        for family, *_, address in others:
+            with suppress(OSError):
+                return await cls(family)._connect(address, tls, host)
+        return await cls(last[0])._connect(last[-1], tls, host)
+
+    async def _connect(
+        self, address: Any, tls: ssl.SSLContext | None = None, host: str | None = None
+    ) -> Link:
+        try:
+            await self._loop.sock_connect(self._socket, address)
+            if host is not None:
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if tls is not None:
+                with _sockets_lock:
+                    self._socket = secure = tls.wrap_socket(
+                        self._socket, server_hostname=host, do_handshake_on_connect=False
+                    )
+                    _sockets.add(secure)
+                await self._shake_hands(secure)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def _shake_hands(self, secure: ssl.SSLSocket) -> None:
+        while True:
+            try:
+                return secure.do_handshake()
+            except ssl.SSLWantReadError:
+                await self._readable()
+            except ssl.SSLWantWriteError:
+                await asyncio.sleep(0.01)
+
+    async def read(self) -> bytes:
+        """The next bytes, or b"" at the end. Raises OSError if the connection broke."""
+        self._reads += 1
+        if self._reads % _READS_PER_TURN == 0:
+            # A peer that always has more to say must not keep the loop from its timers.
+            await asyncio.sleep(0)
+        while not self._closed:
+            try:
+                return self._socket.recv(_READ_SIZE)
+            except _NOT_READY:
+                await self._readable()
+                self._reads = 0
+        return b""
+
+    async def _readable(self) -> None:
+        if not self._watching:
+            self._loop.add_reader(self._number, self._on_readable)
+            self._watching = True
+        self._waiter = self._loop.create_future()
+        try:
+            await self._waiter
+        finally:
+            self._waiter = None
+
+    def _on_readable(self) -> None:
+        # The watch stays on from one read to the next, which saves two system calls a message.
+        if self._waiter is None:
+            self._loop.remove_reader(self._number)
+            self._watching = False
+        elif not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def write(self, data: bytes) -> None:
+        """Send what fits now, and the rest later. If the peer is gone, `read` will tell."""
+        if data and self._writable:
+            self._unsent.append(memoryview(bytes(data)))
+            if len(self._unsent) == 1 and not self._flush():
+                self._loop.add_writer(self._number, self._on_writable)
+
+    def _on_writable(self) -> None:
+        if self._flush():
+            self._loop.remove_writer(self._number)
+
+    def _flush(self) -> bool:
+        unsent = self._unsent
+        try:
+            while unsent:
+                sent = self._socket.send(unsent[0])
+                if sent < len(unsent[0]):
+                    unsent[0] = unsent[0][sent:]
+                else:
+                    unsent.popleft()
+        except _NOT_READY:
+            return False
+        except OSError:
+            self._writable = False
+            unsent.clear()
+        return True
+
+    def close(self) -> None:
+        """Drop the connection and what is unsent. A waiting `read` returns b""."""
+        if self._closed:
+            return
+        self._closed, self._writable = True, False
+        self._unsent.clear()
+        if not self._loop.is_closed():
+            self._loop.remove_reader(self._number)
+            self._loop.remove_writer(self._number)
+            if self._waiter is not None and not self._waiter.done():
+                self._waiter.set_result(None)
+        with _sockets_lock:
+            self._socket.close()
