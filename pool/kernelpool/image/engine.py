@@ -1,0 +1,194 @@
+"""What a build asks of the Docker engine, with its failures put into words."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import docker
+import docker.errors
+import requests
+import urllib3
+
+from kernelpool.errors import BackendError
+from kernelpool.image.target import PROBE, Target
+
+_FAULTS = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
+_PROBE_SECONDS = 60
+# install.py starts the title of each of its steps with this.
+_STEP_MARK = "==> "
+
+
+class PullFailed(BackendError):
+    """The engine is well, but got no image from the registry. The message is the bare cause."""
+
+
+def image_id(client: docker.APIClient, name: str) -> str | None:
+    with _translated(f"look up the image {name}"):
+        try:
+            return str(client.inspect_image(name)["Id"])
+        except docker.errors.NotFound:
+            return None
+
+
+def machine(client: docker.APIClient) -> str:
+    """The engine's processor, as uname names it."""
+    with _translated("describe itself"):
+        return str(client.info()["Architecture"])
+
+
+def pull(client: docker.APIClient, name: str, report: Callable[[str], None]) -> str:
+    received: dict[str, int] = {}
+    with _translated(f"pull {name}"):
+        try:
+            for event in client.pull(name, stream=True, decode=True):
+                if "error" in event:
+                    raise PullFailed(_one_line(event["error"]))
+                if event.get("status") == "Downloading":
+                    received[event["id"]] = event["progressDetail"].get("current", 0)
+                    report(f"{sum(received.values()) / 1e6:.0f} MB")
+        except docker.errors.DockerException as error:
+            raise PullFailed(_cause(error)) from error
+        return str(client.inspect_image(name)["Id"])
+
+
+def import_filesystem(client: docker.APIClient, archive: Path) -> str:
+    """Make an image with no tag, which the engine removes along with the last one built on it."""
+    with _translated("import the base"), archive.open("rb") as file:
+        reply = client.import_image_from_data(
+            file, changes=["ENV PATH=/usr/local/bin:/usr/bin:/bin"]
+        )
+    last = json.loads(reply.splitlines()[-1])
+    if "error" in last:
+        raise BackendError(
+            f"The engine could not import the base: {_one_line(last['error'])}. "
+            "Check its free space (`docker system df`)."
+        )
+    return str(last["status"])
+
+
+def probe(client: docker.APIClient, image: str, name: str) -> Target:
+    """Ask the base's own interpreter what it is."""
+    causes = []
+    for python in ("python", "python3"):
+        with _translated(f"run the base {name}"):
+            container = client.create_container(
+                image,
+                entrypoint=[python, "-c", PROBE],
+                user="0:0",
+                network_disabled=True,
+                use_config_proxy=False,
+                host_config=client.create_host_config(
+                    network_mode="none",
+                    cap_drop=["ALL"],
+                    # The engine's default driver may keep no log to read back.
+                    log_config={"type": "json-file", "config": {}},
+                ),
+            )["Id"]
+            try:
+                client.start(container)
+                if client.wait(container, timeout=_PROBE_SECONDS)["StatusCode"] == 0:
+                    output = client.logs(container, stderr=False).decode(errors="replace")
+                    return Target.from_probe(output, name)
+                causes.append(_one_line(client.logs(container).decode(errors="replace")[-300:]))
+            except docker.errors.APIError as error:
+                causes.append(_cause(error))
+            finally:
+                client.remove_container(container, force=True, v=True)
+    cause = next((each for each in causes if "not found in $PATH" not in each), "none on its PATH")
+    raise BackendError(
+        f"The base {name} has no Python that runs ({cause}). "
+        "Choose a base with CPython 3.10 or later."
+    )
+
+
+def build(
+    client: docker.APIClient,
+    context: Path,
+    arguments: dict[str, str],
+    tag: str,
+    on_step: Callable[[str], None],
+) -> None:
+    recent: deque[str] = deque(maxlen=3)
+    layers: list[str] = []
+    try:
+        with _translated("build the image"), context.open("rb") as file:
+            for line in _lines(
+                client.build(
+                    fileobj=file,
+                    custom_context=True,
+                    tag=tag,
+                    buildargs=arguments,
+                    network_mode="none",
+                    # Layers that no other build shares can be removed if this one fails.
+                    nocache=True,
+                    rm=True,
+                    forcerm=True,
+                    use_config_proxy=False,
+                    decode=True,
+                )
+            ):
+                if layer := re.fullmatch(r"---> ([0-9a-f]{12})", line):
+                    layers.append(layer[1])
+                elif line.startswith(_STEP_MARK):
+                    on_step(line.removeprefix(_STEP_MARK))
+                elif not line.startswith(("--->", "Step ", "Removing intermediate")):
+                    recent.append(line)
+    except BaseException as error:
+        # The first is the base, which is not ours to remove.
+        for each in reversed(layers[1:]):
+            discard(client, each)
+        if isinstance(error, _BuildFailed):
+            raise BackendError(
+                f"The image did not build: {' '.join([*recent, f'({error})'])}. Check the engine's "
+                "free space (`docker system df`), and any base or packages that you chose."
+            ) from None
+        raise
+
+
+def add_tag(client: docker.APIClient, image: str, tag: str) -> None:
+    repository, version = docker.utils.parse_repository_tag(tag)
+    with _translated(f"tag the image as {tag}"):
+        client.tag(image, repository, version)
+
+
+def discard(client: docker.APIClient, image: str) -> None:
+    """Remove an image of a failed build, without hiding why the build failed."""
+    with suppress(*_FAULTS):
+        client.remove_image(image, noprune=True)
+
+
+class _BuildFailed(Exception):
+    pass
+
+
+def _lines(events: Iterator[dict[str, Any]]) -> Iterator[str]:
+    for event in events:
+        if "error" in event:
+            raise _BuildFailed(_one_line(event["error"]))
+        for line in event.get("stream", "").splitlines():
+            if line := re.sub(r"\x1b\[[\d;]*m", "", line).strip():
+                yield line
+
+
+@contextmanager
+def _translated(action: str) -> Iterator[None]:
+    try:
+        yield
+    except _FAULTS as error:
+        raise BackendError(
+            f"The engine could not {action}: {_cause(error)}. Check that `docker info` works."
+        ) from error
+
+
+def _cause(error: BaseException) -> str:
+    return _one_line(str(getattr(error, "explanation", None) or error))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split()).rstrip(".")

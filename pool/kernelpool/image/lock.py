@@ -1,0 +1,53 @@
+"""Lets one thread or process at a time build an image, so that the others can use the result."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def exclusive(name: str, on_wait: Callable[[], None]) -> Iterator[None]:
+    """Hold the lock `name`. The system releases it if the holder is killed.
+
+    The lock only saves work: builds share no files and tag their image last. So where it cannot
+    be had (another user or machine, a read-only home), each caller builds its own.
+    """
+    descriptor = _open(name)
+    if descriptor is None:
+        yield
+        return
+
+    import fcntl
+
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError:
+            # Some network filesystems have no locks.
+            yield
+            return
+        try:
+            yield
+        finally:
+            # Closing is not enough: a child forked meanwhile shares the descriptor.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        os.close(descriptor)
+
+
+def _open(name: str) -> int | None:
+    if sys.platform == "win32":
+        return None
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelpool")
+        folder.mkdir(parents=True, exist_ok=True)
+        return os.open(folder / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except (OSError, RuntimeError):
+        return None
