@@ -39,11 +39,17 @@ def install_wheels() -> None:
     options = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir"]
     subprocess.run(
         [sys.executable, "-I", "-B", pip, "install", *options, *wheels],
-        env={**os.environ, "PIP_CONFIG_FILE": os.devnull},
+        env={
+            **os.environ,
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_BREAK_SYSTEM_PACKAGES": "1",
+            "PIP_ROOT_USER_ACTION": "ignore",
+        },
         check=True,
     )
     # A site folder that did not exist when this process started is not on its path.
-    site.addsitedir(sysconfig.get_path("purelib"))
+    for name in ("purelib", "platlib"):
+        site.addsitedir(sysconfig.get_path(name))
     importlib.invalidate_caches()
 
 
@@ -60,6 +66,10 @@ def add_user() -> None:
 def link_what_the_base_lacks() -> None:
     if not shutil.which("python"):
         link(Path("/usr/local/bin/python"), Path(sys.executable))
+    # Debian's Python, moved to /usr/local, puts pip and the like in /usr/local/local/bin.
+    for script in Path(sysconfig.get_path("scripts")).glob("*"):
+        if not shutil.which(script.name):
+            link(Path("/usr/local/bin", script.name), script)
     if certifi := package_folder("certifi"):
         link(Path(os.environ["SSL_CERT_FILE"]), certifi / "cacert.pem")
     if tzdata := package_folder("tzdata"):
@@ -118,7 +128,7 @@ def harden() -> None:
     for folder, subfolders, names in os.walk("/"):
         if folder == "/":
             subfolders[:] = set(subfolders) - {"proc", "sys", "dev"}
-        # Walking these takes longer than all the rest, and they hold no programs.
+        # Walking these takes longer than all the rest, and pip sets no setuid bits.
         subfolders[:] = set(subfolders) - {"site-packages", "dist-packages", "__pycache__"}
         for name in names:
             path = Path(folder, name)
@@ -147,7 +157,6 @@ def append(path: str | Path, text: str) -> None:
 
 def main() -> None:
     os.umask(0o022)
-    os.environ.update(PIP_BREAK_SYSTEM_PACKAGES="1", PIP_ROOT_USER_ACTION="ignore")
     steps = {
         "Installing the packages": (install_wheels, add_user, link_what_the_base_lacks),
         "Making the font cache": (set_up_matplotlib,),

@@ -155,6 +155,8 @@ def _build(
             # "polars" means another wheel next month, so the tag follows the wheels.
             tag = files.tag(base.identity, *map(wheels.digest, fetched))
             if engine.image_id(client, tag):
+                display.close(succeeded=True)
+                display.say(f"{tag} already holds these wheels.")
                 return tag
 
         display.step("Sending the wheels to the engine")

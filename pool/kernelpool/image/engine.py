@@ -12,6 +12,8 @@ from typing import Any
 
 import docker
 import docker.errors
+import docker.types
+import docker.utils
 import requests
 import urllib3
 
@@ -31,7 +33,7 @@ class PullFailed(BackendError):
 def image_id(client: docker.APIClient, name: str) -> str | None:
     with _translated(f"look up the image {name}"):
         try:
-            return str(client.inspect_image(name)["Id"])
+            return _inspect(client, name)
         except docker.errors.NotFound:
             return None
 
@@ -54,7 +56,7 @@ def pull(client: docker.APIClient, name: str, report: Callable[[str], None]) -> 
                     report(f"{sum(received.values()) / 1e6:.0f} MB")
         except docker.errors.DockerException as error:
             raise PullFailed(_cause(error)) from error
-        return str(client.inspect_image(name)["Id"])
+        return _inspect(client, name)
 
 
 def import_filesystem(client: docker.APIClient, archive: Path) -> str:
@@ -87,7 +89,7 @@ def probe(client: docker.APIClient, image: str, name: str) -> Target:
                     network_mode="none",
                     cap_drop=["ALL"],
                     # The engine's default driver may keep no log to read back.
-                    log_config={"type": "json-file", "config": {}},
+                    log_config=docker.types.LogConfig(type="json-file"),
                 ),
             )["Id"]
             try:
@@ -165,6 +167,10 @@ def discard(client: docker.APIClient, image: str) -> None:
 
 class _BuildFailed(Exception):
     pass
+
+
+def _inspect(client: docker.APIClient, name: str) -> str:
+    return str(client.inspect_image(name)["Id"])  # type: ignore[no-untyped-call]
 
 
 def _lines(events: Iterator[dict[str, Any]]) -> Iterator[str]:

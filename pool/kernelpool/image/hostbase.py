@@ -47,7 +47,7 @@ _ETC = {
     "passwd": "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n",
     "group": "root:x:0:\nnogroup:x:65534:\n",
     "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-    # The engine writes its own, except for a container whose network is disabled.
+    # Docker hides it behind its own. A bare OCI runtime brings none.
     "hosts": "127.0.0.1 localhost\n::1 localhost\n",
 }
 _DESCRIBE = """
@@ -147,7 +147,8 @@ def _add_libraries(tree: _Tree, programs: list[Path], prefix: Path) -> None:
     private = []
     for name, path in sorted(libraries):
         folder = path.parent.resolve()
-        if name.startswith("/") and not folder.is_relative_to(prefix / "lib") or "/ld-" in name:
+        if name.startswith("/") and "/../" not in name:
+            # Asked for by its full path, as the loader is. With "..", ldd has expanded $ORIGIN.
             tree.file(PurePosixPath(name), path)
         elif folder != system.resolve() and folder.is_relative_to(prefix):
             # conda and uv find their own libraries relative to the interpreter.
@@ -202,6 +203,7 @@ class _Tree:
     def __init__(self, tar: tarfile.TarFile) -> None:
         self._tar = tar
         self._taken = {PurePosixPath("/")}
+        self._stored: dict[tuple[int, int], str] = {}
         self._now = int(time.time())
 
     def folder(self, path: PurePosixPath, mode: int = 0o755) -> None:
@@ -220,7 +222,15 @@ class _Tree:
 
     def file(self, path: PurePosixPath, source: Path) -> None:
         status = source.stat()
-        if entry := self._entry(path, tarfile.REGTYPE, 0o755 if status.st_mode & 0o111 else 0o644):
+        entry = self._entry(path, tarfile.REGTYPE, 0o755 if status.st_mode & 0o111 else 0o644)
+        if entry is None:
+            return
+        first = self._stored.setdefault((status.st_dev, status.st_ino), entry.name)
+        if first != entry.name:
+            # On some systems all the tools are one large program.
+            entry.type, entry.linkname = tarfile.LNKTYPE, first
+            self._tar.addfile(entry)
+        else:
             entry.size = status.st_size
             with source.open("rb") as file:
                 self._tar.addfile(entry, file)

@@ -21,7 +21,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _COMMENT = re.compile(r"(^|\s)#.*")
-_HASH = re.compile(r"\s--hash[=\s]\s*(\w+:[0-9a-fA-F]+)")
+_HASH = re.compile(r"\s--hash[=\s]\s*(sha(?:256|384|512):[0-9a-fA-F]+)")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f": "--find-links"}
 _WITH_VALUE = {"--index-url", "--extra-index-url", "--find-links", "--trusted-host"}
@@ -36,7 +36,7 @@ class Wanted:
     constraints: list[Requirement] = field(default_factory=list)
     hashes: list[tuple[Requirement, list[str]]] = field(default_factory=list)
     options: list[str] = field(default_factory=list)
-    """Arguments for pip that say where to look."""
+    """Lines for pip that say where to look. It expands the ${NAME} in them itself."""
 
 
 def gather(packages: Sequence[str], files: Sequence[Path]) -> Wanted:
@@ -64,7 +64,10 @@ def _read(path: Path, wanted: Wanted, into: list[Requirement], chain: tuple[Path
         ) from None
     if path.resolve() in chain:
         raise ValueError(f"{path} includes itself. Remove that line.")
-    for number, line in _lines(_decode(data)):
+    text = _decode(data)
+    if "\0" in text:
+        raise ValueError(f"{path} mixes encodings, or is not text. Save it as UTF-8.")
+    for number, line in _lines(text):
         try:
             if option := _OPTION.fullmatch(line):
                 name, value = _SHORT.get(option[1], option[1]), _unquote(option[2])
@@ -72,7 +75,7 @@ def _read(path: Path, wanted: Wanted, into: list[Requirement], chain: tuple[Path
                     nested = into if name == "--requirement" else wanted.constraints
                     _read(path.parent / value, wanted, nested, (*chain, path.resolve()))
                 else:
-                    wanted.options += _pip_arguments(name, value, path.parent)
+                    wanted.options += _pip_lines(name, value, path.parent)
                 continue
             into.append(_requirement(_HASH.sub("", line).strip(), path.parent))
             if hashes := _HASH.findall(line):
@@ -106,7 +109,7 @@ def _unquote(value: str) -> str:
     return " ".join(shlex.split(value)) if value.startswith(("'", '"')) else value
 
 
-def _pip_arguments(name: str, value: str, folder: Path) -> list[str]:
+def _pip_lines(name: str, value: str, folder: Path) -> list[str]:
     if name in _IMPLIED:
         return []
     if name in _FLAGS:
@@ -116,11 +119,9 @@ def _pip_arguments(name: str, value: str, folder: Path) -> list[str]:
             f"{name} cannot be used in an image, which is made of wheels only. "
             "Remove the line, or build a wheel with `pip wheel` and name that."
         )
-    # As in pip, ${NAME} keeps an index's password out of the file.
-    value = re.sub(r"\$\{(\w+)\}", lambda name: os.environ.get(name[1], name[0]), value)
     if name == "--find-links" and (folder / value).exists():
-        value = str(folder / value)
-    return [f"{name}={value}"]
+        value = (folder / value).absolute().as_uri()
+    return [f"{name} {shlex.quote(value)}"]
 
 
 def _requirement(text: str, folder: Path) -> Requirement:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 
 from kernelpool.errors import BackendError
@@ -70,6 +71,11 @@ class Target:
     @property
     def python(self) -> str:
         return self.markers["python_version"]
+
+    @property
+    def release(self) -> str:
+        """The full version without a suffix such as "rc1", which pip's options refuse."""
+        return re.split(r"[^\d.]", self.markers["python_full_version"])[0]
 
     @property
     def abi(self) -> str:

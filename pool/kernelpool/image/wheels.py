@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -46,22 +47,20 @@ def fetch(
     constraints = _applying(wanted.constraints, target)
     named = _names(theirs)
     ours = [
-        # A package that the user names stays in the image, at the version that they choose.
-        Requirement(pin.name) if _name(pin) in named | _names(constraints) else pin
+        # A constraint chooses a version, and the package must still be asked for.
+        Requirement(pin.name) if _name(pin) in _names(constraints) else pin
         for pin in _applying(parse_pins(pins), target)
+        if _name(pin) not in named
     ]
     folder.mkdir(parents=True, exist_ok=True)
     arguments = [
         *("download", "--dest", str(folder), "--only-binary=:all:", "--progress-bar=off"),
         *("--no-input", "--disable-pip-version-check", "--implementation=cp"),
-        f"--python-version={target.markers['python_full_version'].rstrip('+')}"
-        if target.markers["python_full_version"].replace(".", "").isdigit()
-        else f"--python-version={target.python}",
+        f"--python-version={target.release}",
         f"--abi={target.abi}",
         *(f"--platform={platform}" for platform in target.platforms),
-        f"--requirement={_write(folder / 'requirements.txt', [*theirs, *ours])}",
+        f"--requirement={_write(folder / 'requirements.txt', [*wanted.options, *theirs, *ours])}",
         f"--constraint={_write(folder / 'constraints.txt', constraints)}",
-        *wanted.options,
     ]
     if not theirs and not constraints:
         # The pins are complete, so there is nothing to resolve.
@@ -99,8 +98,8 @@ def _applying(requirements: Iterable[Requirement], target: Target) -> list[Requi
     ]
 
 
-def _write(path: Path, requirements: Iterable[Requirement]) -> Path:
-    path.write_text("".join(f"{each}\n" for each in requirements), encoding="utf-8")
+def _write(path: Path, lines: Iterable[Requirement | str]) -> Path:
+    path.write_text("".join(f"{each}\n" for each in lines), encoding="utf-8-sig")
     return path
 
 
@@ -110,6 +109,8 @@ def _run_pip(
     output = []
     with subprocess.Popen(
         [sys.executable, "-u", "-c", _PIP, json.dumps(target.markers), *arguments],
+        # Nothing is installed here, so a rule against installing outside a venv does not apply.
+        env={**os.environ, "PIP_REQUIRE_VIRTUALENV": "0", "NO_COLOR": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
