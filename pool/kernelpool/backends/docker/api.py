@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
@@ -41,6 +42,7 @@ class Api:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._prefix = ""
+        self._pid = os.getpid()
         try:
             self._tls = endpoint.tls.context() if endpoint.tls else None
         except OSError as error:
@@ -64,8 +66,8 @@ class Api:
         """A whole answer."""
         return await self.while_alive(self._exchange(method, self._target(path, query), body))
 
-    async def get(self, path: str) -> Any:
-        response = await self.call("GET", path)
+    async def get(self, path: str, query: Mapping[str, str] | None = None) -> Any:
+        response = await self.call("GET", path, query)
         try:
             return response.json()
         except ValueError as error:
@@ -148,6 +150,9 @@ class Api:
         return response
 
     async def _connect(self) -> Link:
+        if os.getpid() != self._pid:
+            # A forked child that unwinds its stack must not remove its parent's sandboxes.
+            raise BackendError("This pool belongs to the parent process. Open a new one here.")
         if self.endpoint.path:
             return await Link.to_path(self.endpoint.path)
         return await Link.to_host(self.endpoint.host, self.endpoint.port, self._tls)

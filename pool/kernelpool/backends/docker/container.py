@@ -91,33 +91,38 @@ class Container:
         # see the end of input when it wakes.
         if self._link is not None:
             self._link.close()
-        lost = False
+        gone = lost = False
         try:
             await self._api.while_alive(self._remove())
+            gone = True
         except BackendError as error:
             lost = isinstance(error, EngineLost)
             log.info("Sandbox %.12s is not known to be removed: %s", self._id, error)
         finally:
-            self._events.forget(self._name)
+            self._events.forget(self._name, gone=gone)
         fate = self._fate
         return Ending(
             exit_code=fate.exit_code,
             oom=fate.oom,
             stderr=self._demultiplexer.stderr.decode(errors="replace"),
-            engine_lost=lost or (self._ended and fate.unwatched),
+            engine_lost=lost or (self._ended and fate.unwatched and not fate.oom),
         )
 
     async def _remove(self) -> None:
         fate = self._fate
-        while not fate.removed:
+        # Asked even if it is known to be gone: a daemon that is shutting down removes its
+        # containers too, and only its silence tells that from a removal by someone else.
+        while True:
             try:
                 await remove(self._api, self._id or self._name, force=True)
             except Refusal as refusal:
                 # Most often a conflict: it has exited, and the daemon is removing it already.
                 log.debug("Sandbox %.12s is not removed yet: %s", self._id, refusal.reason)
-                if fate.unwatched:
+                if fate.settled.is_set():
                     await asyncio.sleep(_RETRY_SECONDS)
                 await _wait(fate.settled, _RETRY_SECONDS)
+                if fate.removed:
+                    return
             else:
                 if self._id:
                     await _wait(fate.settled, _LAST_EVENT_SECONDS)

@@ -12,9 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...errors import BackendError
 from ...spec import LABEL
 from .api import Api
 from .http import Response
+
+_MEND_SECONDS = 1.0
 
 
 @dataclass
@@ -24,45 +27,61 @@ class Fate:
     removed: bool = False
     # Set once there is no more to learn: it was removed, or the stream of events broke.
     settled: asyncio.Event = field(default_factory=asyncio.Event)
-    unwatched: bool = False  # the stream broke first, as when the daemon stops
+    unwatched: bool = False  # the stream broke, and it has not been seen running since
 
 
 class Events:
-    """One subscription for all the containers that carry `owner` in their label."""
+    """One subscription for all the containers that carry `owner` in their label.
+
+    `on_stray` gets the name of each that may exist, though nothing holds it any more.
+    """
 
     def __init__(self, api: Api, owner: str, on_stray: Callable[[str], None]) -> None:
         self._api = api
         self._owner = owner
         self._on_stray = on_stray
         self._fates: dict[str, Fate] = {}
+        self._left_behind: list[str] = []
         self._subscribing: asyncio.Task[None] | None = None
         self._reader: asyncio.Task[None] | None = None
+        self._mender: asyncio.Task[None] | None = None
 
     async def watch(self, name: str) -> Fate:
-        """Called before the container is made. Subscribes again if the stream had broken."""
+        """Called before the container is made."""
+        await self._subscribed()
+        while self._left_behind:
+            self._on_stray(self._left_behind.pop())
+        fate = self._fates[name] = Fate()
+        return fate
+
+    def forget(self, name: str, *, gone: bool) -> None:
+        """One that is not known to be gone counts as a stray when the daemon is next reached."""
+        if self._fates.pop(name, None) and not gone:
+            self._left_behind.append(name)
+
+    async def close(self) -> None:
+        tasks = [task for task in (self._subscribing, self._reader, self._mender) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _subscribed(self) -> None:
         if self._reader is None or self._reader.done():
             # Shared, so that callers of a hung daemon fail together and not one after another.
             if self._subscribing is None or self._subscribing.done():
                 self._subscribing = asyncio.ensure_future(self._subscribe())
             await asyncio.shield(self._subscribing)
-        fate = self._fates[name] = Fate()
-        return fate
-
-    def forget(self, name: str) -> None:
-        self._fates.pop(name, None)
-
-    async def close(self) -> None:
-        tasks = [task for task in (self._subscribing, self._reader) if task is not None]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _subscribe(self) -> None:
-        filters = {
-            "type": ["container"],
-            "label": [f"{LABEL}={self._owner}"],
-            "event": ["create", "oom", "die", "destroy"],
-        }
+        ours = {"label": [f"{LABEL}={self._owner}"]}
+        if self._fates:
+            # Those that still run have lost only their events, as to a proxy's idle timeout.
+            for running in await self._api.get("/containers/json", {"filters": json.dumps(ours)}):
+                for name in running["Names"]:
+                    if fate := self._fates.get(name.lstrip("/")):
+                        fate.unwatched = False
+                        fate.settled.clear()
+        filters = {**ours, "type": ["container"], "event": ["create", "oom", "die", "destroy"]}
         # The daemon answers just before it subscribes us; `since` replays what falls between.
         query = {"filters": json.dumps(filters), "since": "1"}
         response = await self._api.stream("GET", "/events", query)
@@ -77,8 +96,16 @@ class Events:
                 for line in lines:
                     self._note(json.loads(line))
         for fate in self._fates.values():
-            fate.unwatched = not fate.removed
+            fate.unwatched = True
             fate.settled.set()
+        if self._mender is None or self._mender.done():
+            self._mender = asyncio.ensure_future(self._mend())
+
+    async def _mend(self) -> None:
+        while any(fate.unwatched for fate in self._fates.values()):
+            await asyncio.sleep(_MEND_SECONDS)
+            with suppress(BackendError):
+                await self._subscribed()
 
     def _note(self, event: dict[str, Any]) -> None:
         action, attributes = event["Action"], event["Actor"]["Attributes"]
