@@ -1,0 +1,28 @@
+"""Warm, stateful, isolated Python kernels for AI agents. Only the names in __all__ are public."""
+
+from .errors import BackendError, Closed, KernelPoolError, LimitExceeded, PoolBusy
+from .limits import Limits
+from .pool import AsyncPool
+from .records import FileInfo, Stats, Variable
+from .result import CellError, Image, Result
+from .session import AsyncSession
+from .sync import Pool, Session
+
+__all__ = [
+    "AsyncPool",
+    "AsyncSession",
+    "BackendError",
+    "CellError",
+    "Closed",
+    "FileInfo",
+    "Image",
+    "KernelPoolError",
+    "LimitExceeded",
+    "Limits",
+    "Pool",
+    "PoolBusy",
+    "Result",
+    "Session",
+    "Stats",
+    "Variable",
+]

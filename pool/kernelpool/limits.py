@@ -18,9 +18,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?(?:b|bytes?)?", re.I
 
 def parse_size(name: str, size: int | str) -> int:
     """Bytes, from a number or from text such as `512m` or `1.5 GiB`. Units are binary."""
-    if isinstance(size, int) and not isinstance(size, bool):
-        return size
-    if isinstance(size, float) and size.is_integer():
+    if isinstance(size, int | float) and not isinstance(size, bool) and size % 1 == 0:
         return int(size)
     if isinstance(size, str) and len(size) < 40 and (match := _SIZE.fullmatch(size.strip())):
         power = " kmgt".index((match[2] or " ").lower())

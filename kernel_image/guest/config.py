@@ -1,0 +1,19 @@
+"""What the host tells a sandbox as it starts."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+
+class Config(TypedDict):
+    workspace: str
+    env: dict[str, str]
+    memory: int
+    threads: int  # for numerical libraries, which would otherwise count the host's cores
+    output: int
+    rich_output: int
+    max_outputs: int
+    max_files: int
+    max_path: int
+    max_body: int
+    heartbeat: int  # seconds of silence after which the host counts as gone; 0 for never

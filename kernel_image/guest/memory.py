@@ -1,0 +1,91 @@
+"""The sandbox's memory, as its cgroup reports it."""
+
+from __future__ import annotations
+
+import os
+import time
+
+# Near the limit, Linux evicts and rereads library pages for minutes before it kills anything.
+# So memory counts as exhausted when what cannot be evicted passes FULL, or when it has passed
+# TIGHT and the rereading has gone on for THRASH_SECONDS.
+FULL = 0.95
+TIGHT = 0.75
+THRASH_SECONDS = 2.0
+THRASH_FAULTS_PER_SECOND = 200
+
+
+def _field(text: bytes, name: bytes) -> int:
+    _, found, rest = (b"\n" + text).partition(b"\n" + name + b" ")
+    return int(rest.partition(b"\n")[0]) if found else 0
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read().strip()
+    except OSError:
+        return b""
+
+
+def _find(limit: int) -> tuple[str, bool] | None:
+    """Our cgroup's folder, and whether it is v2. Ours is the one that has our limit."""
+    own = _read("/proc/self/cgroup").decode().rpartition("0::")[2].strip()
+    root = "/sys/fs/cgroup"
+    for folder, v2 in ((root, True), (f"{root}/memory", False), (root + own, True)):
+        found = _read(f"{folder}/memory.max" if v2 else f"{folder}/memory.limit_in_bytes")
+        if found.isdigit() and abs(int(found) - limit) <= 65536:  # it is rounded to pages
+            return folder, v2
+    return None
+
+
+class Memory:
+    """Where the cgroup cannot be read (gVisor), every count is 0 and the engine is the witness."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._folder, self._v2 = _find(limit) or ("", False)
+        # Opened now: under memory pressure even an open can fail.
+        self._stat = self._open("memory.stat")
+        self._events = self._open("memory.events" if self._v2 else "memory.oom_control")
+        self._sample = (time.monotonic(), 0)
+        self._calm_at = time.monotonic()
+
+    def _open(self, name: str) -> int | None:
+        try:
+            return os.open(f"{self._folder}/{name}", os.O_RDONLY) if self._folder else None
+        except OSError:
+            return None
+
+    @staticmethod
+    def _text(fd: int | None) -> bytes:
+        return b"" if fd is None else os.pread(fd, 8192, 0)
+
+    def oom_kills(self) -> int:
+        return _field(self._text(self._events), b"oom_kill")
+
+    def limit_was_reached(self) -> bool:
+        """False after a kill means that the host, not this sandbox, ran out."""
+        if self._v2:
+            return _field(self._text(self._events), b"oom") > 0
+        peak = _read(f"{self._folder}/memory.max_usage_in_bytes")
+        return not peak.isdigit() or int(peak) >= FULL * self.limit
+
+    def held(self) -> int:
+        """The bytes that cannot be evicted: the heap, and the files in tmpfs."""
+        return self._held(self._text(self._stat))
+
+    def _held(self, stat: bytes) -> int:
+        return _field(stat, b"anon" if self._v2 else b"rss") + _field(stat, b"shmem")
+
+    def check(self) -> tuple[int, bool]:
+        """The bytes held, and whether memory is exhausted. Call it often, to see thrashing."""
+        stat, now = self._text(self._stat), time.monotonic()
+        held, faults = self._held(stat), _field(stat, b"pgmajfault")
+        then, faults_then = self._sample
+        if now - then >= 0.5:
+            self._sample = (now, faults)
+            rate = (faults - faults_then) / (now - then)
+            if held < TIGHT * self.limit or rate < THRASH_FAULTS_PER_SECOND:
+                self._calm_at = now
+        thrashing = self._sample[0] - self._calm_at >= THRASH_SECONDS
+        return held, thrashing or held >= FULL * self.limit

@@ -1,0 +1,149 @@
+"""One cell's output on its way to the host, in order and within the caps. It does no I/O."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from . import frames
+from .frames import Frame
+
+_TAIL_ENTRIES = 2000
+_MESSAGE_OVERHEAD = 100
+_NEW_OUTPUTS = ("display_data", "execute_result", "error")
+
+_Entry = tuple[int, bytearray]  # a stream's kind and text, or MESSAGE and an encoded frame
+
+
+class Outbox:
+    """Printed text keeps its head and its tail; other messages are kept or dropped whole.
+
+    The head can leave at once. Once it is full, everything waits for the end of the cell, because
+    only then is it known which text is the tail.
+    """
+
+    def __init__(self, output: int, rich_output: int, max_outputs: int) -> None:
+        self._caps = (output, rich_output, max_outputs)
+        self._ready: list[_Entry] = []
+        self._renew()
+
+    def _renew(self) -> None:
+        output, self._rich_room, self._slots = self._caps
+        self._head_room = output // 2
+        self._tail_room = output - self._head_room
+        self._text_room = output
+        self._tail: deque[_Entry] = deque()
+        self._passed: list[_Entry] = []  # messages that the tail has moved past
+        self._verdicts: dict[str, Frame] = {}
+        self._last_kind = 0
+        self._cut: dict[int, int] = {}
+        self._dropped = 0
+        self._clipped = False
+
+    @property
+    def has_ready(self) -> bool:
+        return bool(self._ready)
+
+    def add_text(self, kind: int, data: bytes) -> None:
+        if kind != self._last_kind:
+            self._last_kind = kind
+            self._slots -= 1
+        if self._slots < _TAIL_ENTRIES:
+            self._tail_room += self._head_room
+            self._head_room = 0
+        if self._head_room:
+            split = len(data)
+            if split >= self._head_room:
+                split = self._head_room
+                while 0 < split < len(data) and _continues(data[split]):
+                    split -= 1
+                self._tail_room += self._head_room - split
+                self._head_room = split
+            _append(self._ready, kind, data[:split])
+            self._head_room -= split
+            data = data[split:]
+        if data:
+            _append(self._tail, kind, data)
+            self._tail_room -= len(data)
+            self._trim()
+
+    def add_message(self, frame: Frame) -> None:
+        """`frame.meta["text"]` is how many of its bytes are plain text; the rest is rich."""
+        kind, text = frame.meta["type"], frame.meta.pop("text", 0)
+        self._clipped |= frame.meta.pop("clipped", False)
+        self._dropped += frame.meta.pop("dropped", 0)
+        rich = max(len(frame.body) - text, 0) + (0 if text else _MESSAGE_OVERHEAD)
+        is_new = kind in _NEW_OUTPUTS
+        if text > self._text_room or rich > self._rich_room or (is_new and self._slots <= 0):
+            if kind in ("execute_result", "error"):
+                self._keep_verdict(frame, had_rich=rich > 0)
+            else:
+                self._dropped += 1
+            return
+        self._text_room -= text
+        self._rich_room -= rich
+        if is_new:
+            self._slots -= 1
+            self._last_kind = 0
+        self._verdicts.pop(kind, None)
+        entry = (frames.MESSAGE, bytearray(frames.encode(*frame)))
+        (self._tail if self._tail else self._ready).append(entry)
+
+    def _keep_verdict(self, frame: Frame, had_rich: bool) -> None:
+        # However much came before them, a cell's value and its error must arrive.
+        if had_rich:
+            content = frames.load(frame.body)
+            content["data"] = {"text/plain": content["data"].get("text/plain", "")}
+            content["metadata"] = {}
+            frame = frame._replace(body=frames.dump(content))
+        self._dropped += had_rich or frame.meta["type"] in self._verdicts
+        self._verdicts[frame.meta["type"]] = frame
+
+    def _trim(self) -> None:
+        while self._tail_room < 0 or len(self._tail) > _TAIL_ENTRIES:
+            kind, data = self._tail[0]
+            if kind == frames.MESSAGE:
+                self._passed.append(self._tail.popleft())
+                continue
+            size = len(data) if self._tail_room >= 0 else min(-self._tail_room, len(data))
+            while size < len(data) and _continues(data[size]):
+                size += 1
+            del data[:size]
+            self._tail_room += size
+            self._cut[kind] = self._cut.get(kind, 0) + size
+            if not data:
+                self._tail.popleft()
+
+    def take(self) -> bytes:
+        """The frames that can leave now."""
+        ready, self._ready = self._ready, []
+        return b"".join(
+            data if kind == frames.MESSAGE else _text_frames(kind, data) for kind, data in ready
+        )
+
+    def finish(self) -> tuple[bytes, dict[str, int]]:
+        """All that is left of the cell's output, and what the caps took. The caps start anew."""
+        self._ready += self._passed
+        for kind, size in self._cut.items():
+            self._ready.append((kind, bytearray(f"\n[… {size:,} bytes cut …]\n".encode())))
+        self._ready += self._tail
+        rest = self.take() + b"".join(frames.encode(*frame) for frame in self._verdicts.values())
+        losses = {"cut": sum(self._cut.values()) or int(self._clipped), "dropped": self._dropped}
+        self._renew()
+        return rest, {name: count for name, count in losses.items() if count}
+
+
+def _continues(byte: int) -> bool:
+    """Whether a cut before this byte would split a UTF-8 character."""
+    return byte & 0xC0 == 0x80
+
+
+def _append(entries: list[_Entry] | deque[_Entry], kind: int, data: bytes) -> None:
+    if entries and entries[-1][0] == kind:
+        entries[-1][1].extend(data)
+    elif data:
+        entries.append((kind, bytearray(data)))
+
+
+def _text_frames(kind: int, data: bytearray) -> bytes:
+    starts = range(0, len(data), frames.CHUNK)
+    return b"".join(frames.encode(kind, body=bytes(data[i : i + frames.CHUNK])) for i in starts)

@@ -1,0 +1,111 @@
+"""How our ipykernel differs from a notebook's, through the hooks that it offers to subclasses."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import subprocess
+import sys
+import warnings
+from typing import Any, NoReturn
+
+from ipykernel.ipkernel import IPythonKernel
+from ipykernel.zmqshell import ZMQInteractiveShell
+from traitlets import Type
+from traitlets.config import Config
+
+from . import nested_loops, operations
+
+
+def configuration() -> Config:
+    config = Config()
+    config.HistoryManager.enabled = False  # no SQLite file and no thread; In and Out still work
+    config.InteractiveShell.xmode = "Plain"  # the traceback that a model knows, and a short one
+    return config
+
+
+def _exit(code: object = None) -> NoReturn:
+    """End the cell. The kernel goes on."""
+    raise SystemExit(code)
+
+
+class Shell(ZMQInteractiveShell):
+    exit_code: int | None = None
+
+    def init_environment(self) -> None:
+        os.environ.setdefault("PAGER", "cat")  # and not the base class's forced colours
+
+    def init_user_ns(self) -> None:
+        super().init_user_ns()
+        self.push({"exit": _exit, "quit": _exit}, interactive=False)
+
+    def _tee(self, channel: str) -> Any:
+        # IPython 9 keeps a copy of all that is printed, so a flood of output would be an OOM.
+        return contextlib.nullcontext()
+
+    def showtraceback(self, *args: Any, **kwargs: Any) -> None:
+        error = sys.exc_info()[1]
+        if isinstance(error, SystemExit):
+            self.exit_code = int(error.code) if isinstance(error.code, int) else 1
+            if error.code is None:
+                self.exit_code = 0
+            warnings.filterwarnings("ignore", "To exit: use")
+            if self.exit_code:
+                self._showtraceback(type(error), error, [f"SystemExit: {error}"])
+        else:
+            super().showtraceback(*args, **kwargs)
+
+    def system(self, cmd: str) -> None:
+        """`!command`, on a pipe. On IPython's terminal, one that reads input would never end."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        with subprocess.Popen(
+            self.var_expand(cmd, depth=1),
+            shell=True,
+            executable="/bin/bash" if os.path.exists("/bin/bash") else None,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+        ) as child:
+            assert child.stdout
+            try:
+                if cmd.rstrip().endswith("&"):
+                    raise OSError("Background processes not supported. Use subprocess.Popen.")
+                while data := child.stdout.read(65536):
+                    sys.stdout.write(decoder.decode(data))  # which %%capture may have replaced
+            except BaseException:
+                child.kill()
+                raise
+        self.user_ns["_exit_code"] = child.returncode
+
+
+class Kernel(IPythonKernel):
+    shell_class = Type(Shell)
+    shell: Any
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.shell_handlers["kernelpool_request"] = self._operate
+        self._workspace = os.getcwd()
+        # Where IPython puts it: a file in the workspace cannot shadow the standard library.
+        packages = (i for i, path in enumerate(sys.path) if path.endswith("-packages"))
+        index = next(packages, len(sys.path))
+        sys.path[index:index] = ["", self._workspace]
+        nested_loops.allow()
+
+    async def do_execute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        # The finder trusts a folder's mtime, which is too coarse for a file written a moment ago.
+        sys.path_importer_cache.pop(self._workspace, None)
+        self.shell.exit_code = None
+        reply: dict[str, Any] = await super().do_execute(*args, **kwargs)
+        if reply.get("ename") == "SystemExit" and self.shell.exit_code is not None:
+            if self.shell.exit_code:
+                return reply | {"exit_code": self.shell.exit_code}
+            kept = {name: reply[name] for name in ("execution_count", "payload")}
+            return kept | {"status": "ok", "user_expressions": {}}
+        return reply
+
+    def _operate(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
+        reply = operations.perform(self.shell, request["content"])
+        assert self.session
+        self.session.send(stream, "kernelpool_reply", reply, request, ident)

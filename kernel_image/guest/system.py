@@ -1,0 +1,41 @@
+"""System calls that the standard library lacks, or leaves half done."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+_PR_SET_DUMPABLE = 4
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def set_dumpable(dumpable: bool) -> None:
+    """A process that is not dumpable keeps its /proc/PID/fd and memory from its own user."""
+    if libc.prctl(_PR_SET_DUMPABLE, int(dumpable), 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_DUMPABLE) failed")
+
+
+def volunteer_for_oom(score: int) -> None:
+    """Make the OOM killer choose this process, and its children, ahead of the supervisor."""
+    try:
+        with open("/proc/self/oom_score_adj", "w") as file:
+            file.write(str(score))
+    except OSError:
+        pass  # already higher, or gVisor, where an OOM ends the whole sandbox anyway
+
+
+def write_all(fd: int, data: bytes | memoryview) -> None:
+    written = os.write(fd, data)
+    while written < len(data):
+        written += os.write(fd, memoryview(data)[written:])
+
+
+def read_available(fd: int, size: int = 65536) -> bytes | None:
+    """What a non-blocking descriptor holds: None if nothing yet, b"" at its end."""
+    try:
+        return os.read(fd, size)
+    except BlockingIOError:
+        return None
+    except ConnectionResetError:
+        return b""

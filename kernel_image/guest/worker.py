@@ -1,0 +1,79 @@
+"""The start of the kernel's process: its environment, and the choice of fast or stock ipykernel."""
+
+from __future__ import annotations
+
+import gc
+import os
+import re
+import shutil
+import sys
+
+from .config import Config
+
+#: The versions of ipykernel that `fast` was checked against. Any other gets `stock`.
+FAST_VERSIONS = frozenset({(6, 29), (6, 30), (6, 31), (7, 0), (7, 1), (7, 2), (7, 3), (7, 4)})
+
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS",  # Arrow reads this one too
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "RAYON_NUM_THREADS",
+    "ARROW_IO_THREADS",
+    "LOKY_MAX_CPU_COUNT",
+)
+
+
+def _prepare_environment(config: Config) -> None:
+    os.chdir(config["workspace"])
+    # matplotlib ignores a folder that it cannot write to, and the font cache with it.
+    seed, folder = os.environ.get("MPLCONFIGDIR"), "/tmp/.matplotlib"
+    if seed and os.path.isdir(seed):
+        shutil.copytree(seed, folder, copy_function=shutil.copyfile)
+        os.chmod(folder, 0o700)
+    os.environ.update(dict.fromkeys(_THREAD_COUNTS, str(config["threads"])))
+    os.environ.update(
+        MPLCONFIGDIR=folder,
+        MPLBACKEND="module://matplotlib_inline.backend_inline",
+        IPYTHONDIR="/tmp/.ipython",
+        XDG_CACHE_HOME="/tmp/.cache",
+        PYTHONUNBUFFERED="1",  # so a child's output is not lost with the child
+        PYTHONDONTWRITEBYTECODE="1",
+        PIP_RETRIES="0",
+        PIP_DISABLE_PIP_VERSION_CHECK="1",
+    )
+    os.environ.update(config["env"])
+    sys.argv = ["ipykernel"]
+
+
+def _require_ipykernel() -> tuple[int, ...]:
+    try:
+        from ipykernel._version import __version__
+    except ModuleNotFoundError as error:
+        problem = f"it has no {error.name}"
+    else:
+        version = tuple(map(int, re.findall(r"\d+", __version__)[:2]))
+        if version >= (6, 29):
+            return version
+        problem = f"its ipykernel is {__version__}"
+    os.write(2, f"{problem}\n".encode())
+    os._exit(1)
+
+
+def main(config: Config, fd: int, acks: int) -> None:
+    gc.disable()  # the imports make little garbage; the first request turns it back on
+    _prepare_environment(config)
+    version = _require_ipykernel()
+    # No debugger can reach a sandbox, and where debugpy is installed ipykernel would load it.
+    sys.modules["debugpy"] = None  # type: ignore[assignment]
+
+    from .link import Link
+
+    link = Link(config, fd, acks)
+    if version in FAST_VERSIONS:
+        from .fast import serve
+    else:
+        from .stock import serve
+    serve(link)

@@ -1,0 +1,153 @@
+"""A pool's settings, checked once as it is made."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypedDict
+
+from .errors import LimitExceeded
+from .limits import MAX_CODE_BYTES, MIB, Limits, format_size, real_number, whole_number
+from .spec import WAIVABLE
+
+DEFAULT_PRELOAD = ("numpy", "pandas", "matplotlib.pyplot")
+
+HostPath = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of Pool and AsyncPool. Settings has their defaults."""
+
+    warm: int
+    max_sessions: int | None
+    max_waiting: int
+    lease_timeout: float
+    timeout: float
+    on_timeout: Literal["replace", "interrupt"]
+    idle_timeout: float | None
+    max_lifetime: float | None
+    limits: Limits
+    image: str | None
+    backend: str
+    runtime: str | None
+    preload: Iterable[str] | None
+    setup: str | None
+    env: Mapping[str, str] | None
+    mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None
+    waive: Iterable[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    warm: int = 2
+    max_sessions: int | None = None
+    max_waiting: int = 256
+    lease_timeout: float = 30
+    timeout: float = 30
+    on_timeout: Literal["replace", "interrupt"] = "replace"
+    idle_timeout: float | None = 900
+    max_lifetime: float | None = None
+    limits: Limits = field(default_factory=Limits)
+    image: str | None = None
+    backend: str = "auto"
+    runtime: str | None = None
+    preload: Iterable[str] | None = None  # None is DEFAULT_PRELOAD, as far as the image has it
+    setup: str | None = field(default=None, repr=False)
+    env: Mapping[str, str] | None = field(default=None, repr=False)
+    mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None = None
+    waive: Iterable[str] = ()
+
+    def __post_init__(self) -> None:
+        whole_number("warm", self.warm, 0)
+        whole_number("max_waiting", self.max_waiting, 0)
+        real_number("lease_timeout", self.lease_timeout, 0)
+        check_seconds("timeout", self.timeout)
+        if self.max_sessions is not None:
+            whole_number("max_sessions", self.max_sessions, 1)
+        for name in ("idle_timeout", "max_lifetime"):
+            if getattr(self, name) is not None:
+                check_seconds(name, getattr(self, name))
+        if self.on_timeout not in ("replace", "interrupt"):
+            raise ValueError(f"on_timeout={self.on_timeout!r} must be 'replace' or 'interrupt'.")
+        if not isinstance(self.limits, Limits):
+            raise ValueError(f"limits={self.limits!r} must be a Limits, as in Limits(memory='1g').")
+        for name in ("image", "runtime", "backend"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, str) and re.fullmatch(r"\S+", value)):
+                raise ValueError(f"{name}={value!r} must be a name, with no spaces.")
+        if self.setup is not None:
+            if not isinstance(self.setup, str):
+                raise ValueError(f"setup must be Python code as text, not {type(self.setup)}.")
+            check_code(self.setup)
+        if self.preload is not None:
+            object.__setattr__(self, "preload", _modules(self.preload))
+        object.__setattr__(self, "env", _environment(self.env))
+        object.__setattr__(self, "waive", _walls(self.waive))
+
+    @property
+    def patience(self) -> float:
+        """Seconds that a sandbox has to answer a call of the pool's own, such as a file's."""
+        return min(max(self.timeout, 5), 30)
+
+
+def check_seconds(name: str, value: object) -> float:
+    return real_number(name, value, 0.001)
+
+
+def check_code(code: object) -> str:
+    if not isinstance(code, str):
+        raise TypeError(f"code must be text, not {type(code).__name__}.")
+    if len(code) * 4 > MAX_CODE_BYTES and len(code.encode(errors="replace")) > MAX_CODE_BYTES:
+        raise LimitExceeded(
+            f"The code is longer than {format_size(MAX_CODE_BYTES)}. "
+            "Put data in a file with session.files, and read it from the cell."
+        )
+    return code.removeprefix("\ufeff")
+
+
+def check_key(key: object) -> str:
+    if not (isinstance(key, str) and 1 <= len(key) <= 256 and key.isprintable()):
+        raise ValueError(f"A key is printable text of 1 to 256 characters, not {key!r:.80}.")
+    return key
+
+
+def names(setting: str, values: object) -> tuple[str, ...]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise ValueError(f"{setting}={values!r} must be a list of names.")
+    found = tuple(values)
+    if not all(isinstance(name, str) for name in found):
+        raise ValueError(f"{setting}={found!r} must hold names, as text.")
+    return found
+
+
+def _modules(preload: object) -> tuple[str, ...]:
+    modules = names("preload", preload)
+    for module in modules:
+        if not all(part.isidentifier() for part in module.split(".")):
+            raise ValueError(f"preload: {module!r} is not a module's name, such as 'scipy.stats'.")
+    return modules
+
+
+def _walls(waive: object) -> frozenset[str]:
+    walls = frozenset(names("waive", waive or ()))
+    if unknown := sorted(walls - WAIVABLE):
+        raise ValueError(f"waive: {unknown[0]!r} is not one of {', '.join(sorted(WAIVABLE))}.")
+    return walls
+
+
+def _environment(env: object) -> dict[str, str]:
+    if env is None:
+        return {}
+    if not isinstance(env, Mapping):
+        raise ValueError("env must map the names of variables to their values.")
+    for name, value in env.items():
+        if not isinstance(name, str) or not re.fullmatch("[^=\0\ud800-\udfff]+", name):
+            raise ValueError(f"env: {name!r} is not a variable's name.")
+        # The value may be a secret, so no message repeats it.
+        if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value):
+            raise ValueError(f"env: the value of {name} must be text, with no NUL.")
+    if sum(len(name) + len(value) for name, value in env.items()) > MIB // 8:
+        raise ValueError("env is larger than 128 KiB. Put data in a file, or in a mount.")
+    return dict(env)

@@ -1,0 +1,7 @@
+"""One running sandbox, as the host sees it: messages, files and the cause of its death."""
+
+from .connection import Death, Kernel
+from .exchange import Exchange, Message
+from .launch import COMMAND, start_kernel
+
+__all__ = ["COMMAND", "Death", "Exchange", "Kernel", "Message", "start_kernel"]

@@ -1,0 +1,115 @@
+"""One request to a kernel and all that comes back for it, within a budget. It does no I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..kernel_image.guest import frames
+from ..kernel_image.guest.frames import Frame, FrameError
+from ..limits import MAX_FILES, MAX_OUTPUTS, MIB, Limits
+from ..records import FileInfo
+from ..result import Output
+from ..text import encodable, strict
+from .paths import is_relative_path, rows_of
+from .transcript import Transcript
+
+_STREAMS = {frames.STDOUT: "stdout", frames.STDERR: "stderr"}
+
+
+@dataclass(frozen=True)
+class Message:
+    """A Jupyter message without its header, which only a Jupyter-facing adapter needs."""
+
+    type: str
+    content: dict[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    buffers: list[bytes] = field(default_factory=list)
+
+    @classmethod
+    def execute(cls, code: str, silent: bool = False) -> Message:
+        options = {"silent": silent, "allow_stdin": False, "stop_on_error": False}
+        return cls("execute_request", {"code": code} | options)
+
+
+def max_body(limits: Limits) -> int:
+    """The largest frame. JSON can spell one byte of text with six, and an error has two texts."""
+    return limits.rich_output + 12 * limits.output + 16 * MIB
+
+
+class Exchange:
+    """The guest applies the caps. Here they are only checked, in case a cell has subverted it."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        on_output: Callable[[Output], None] | None = None,
+        on_message: Callable[[Message], None] | None = None,
+    ) -> None:
+        self.transcript = Transcript(on_output)
+        self.reply: dict[str, Any] | None = None  # set when the kernel has finished the request
+        self.files: list[FileInfo] = []
+        self.cut = False  # the text cap took something
+        self.dropped = 0  # whole items that a cap took
+        self.interrupted = False
+        self._on_message = on_message
+        self._bytes_left = max_body(limits) + 24 * limits.output
+        # Parsed, a list or an object takes up to thirty times its JSON, so they are counted too.
+        self._values_left = (limits.output + limits.rich_output) // 16 + 100_000
+
+    def feed(self, frame: Frame) -> None:
+        self._bytes_left -= frames.HEADER_SIZE + len(frame.body)
+        if self._bytes_left < 0 or self.transcript.count > 2 * MAX_OUTPUTS:
+            raise FrameError("more output than the caps allow")
+        if frame.kind in _STREAMS:
+            name = _STREAMS[frame.kind]
+            self._text(name, self.transcript.decode(name, frame.body))
+        elif frame.kind == frames.MESSAGE:
+            self._message(frame)
+        elif frame.kind == frames.CHANGES:
+            rows = rows_of(frame.body, (str, int), MAX_FILES)
+            if not all(is_relative_path(path) for path, _ in rows):
+                raise FrameError("a path that leaves the workspace")
+            self.files = [FileInfo(encodable(path), size) for path, size in rows]
+        else:
+            self._end(frame)
+
+    def _text(self, name: str, text: str) -> None:
+        if text:
+            self.transcript.add_text(name, text)
+            if self._on_message:
+                self._on_message(Message("stream", {"name": name, "text": text}))
+
+    def _parse(self, body: bytes) -> dict[str, Any] | None:
+        values = len(body) - len(body.translate(None, b",[{"))
+        if values > self._values_left:
+            self.dropped += 1
+            return None
+        self._values_left -= values
+        content: dict[str, Any] = strict(frames.load(body))
+        return content
+
+    def _message(self, frame: Frame) -> None:
+        body, buffers = frames.split_buffers(frame)
+        kind, metadata = frame.meta.get("type"), frame.meta.get("metadata", {})
+        if not (isinstance(kind, str) and kind.isidentifier() and isinstance(metadata, dict)):
+            raise FrameError("a message with no type")
+        if len(frame.meta) > 1 or len(kind) > 32:
+            self._bytes_left -= len(frames.dump(frame.meta))
+        if (content := self._parse(body)) is not None:
+            self.transcript.add_message(kind, content)
+            if self._on_message:
+                self._on_message(Message(kind, content, strict(metadata), buffers))
+
+    def _end(self, frame: Frame) -> None:
+        for name, text in self.transcript.unfinished_text():
+            self._text(name, text)
+        dropped = frame.meta.get("dropped")
+        self.dropped += dropped if type(dropped) is int and 0 < dropped < 2**32 else 0
+        self.cut = bool(frame.meta.get("cut"))
+        self.interrupted = bool(frame.meta.get("interrupted"))
+        if frame.kind == frames.DONE:
+            self._values_left += 100_000  # no amount of output may cost a cell its verdict
+            self.reply = self._parse(frame.body) or {}
+            self.transcript.add_reply(self.reply)

@@ -1,0 +1,164 @@
+"""Starts a sandbox, sends it the guest package, and warms it until it has run a cell."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import importlib.resources
+import json
+import math
+
+from ..backends.base import Backend
+from ..config import DEFAULT_PRELOAD, Settings
+from ..errors import BackendError, SetupError
+from ..kernel_image import guest
+from ..kernel_image.guest.config import Config
+from ..limits import MAX_FILES, MAX_OUTPUTS, MAX_PATH_BYTES, format_size
+from ..spec import WORKSPACE
+from ..tasks import resolve, settled
+from ..text import one_line
+from .connection import HEARTBEAT_SECONDS, Kernel
+from .exchange import Exchange, Message, max_body
+
+START_SECONDS = 120
+LEAST_SETUP_SECONDS = 10
+
+# Old Pythons must be able to parse this, to say that they are too old.
+_BOOTSTRAP = """\
+import sys
+if sys.version_info < (3, 10): sys.exit("its Python is %d.%d" % sys.version_info[:2])
+import importlib.machinery, json, os
+def read(size):
+    data = b""
+    while len(data) < size: data += os.read(0, size - len(data)) or os._exit(0)
+    return data
+def receive(): return json.loads(read(int.from_bytes(read(4), "big")))
+sources = receive()
+class Guest:
+    def find_spec(name, path=None, target=None):
+        if name in sources:
+            return importlib.machinery.ModuleSpec(name, Guest, is_package="." not in name)
+    def create_module(spec): pass
+    def exec_module(m): exec(compile(sources[m.__name__], "<%s>" % m.__name__, "exec"), vars(m))
+sys.meta_path.insert(0, Guest)
+from _kernelpool.supervisor import main
+main(receive())
+"""
+
+COMMAND = ("python", "-I", "-B", "-c", _BOOTSTRAP)
+
+_NEEDS = (
+    "A sandbox needs Python 3.10 or later as `python`, with ipykernel 6.29 or later. "
+    "Add them, or build on it with `kernelpool image build --base IMAGE`."
+)
+
+
+def _packet(value: object) -> bytes:
+    data = json.dumps(value).encode()
+    return len(data).to_bytes(4, "big") + data
+
+
+@functools.cache
+def guest_sources() -> dict[str, str]:
+    return {
+        f"_kernelpool.{file.name[:-3]}".removesuffix(".__init__"): file.read_text("utf-8")
+        for file in importlib.resources.files(guest).iterdir()
+        if file.name.endswith(".py")
+    }
+
+
+def _config(settings: Settings, remote: bool) -> Config:
+    limits = settings.limits
+    return Config(
+        workspace=WORKSPACE,
+        env=dict(settings.env or {}),
+        memory=limits.memory,
+        threads=max(1, min(math.ceil(limits.cpus), limits.pids // 16)),
+        output=limits.output,
+        rich_output=limits.rich_output,
+        max_outputs=MAX_OUTPUTS,
+        max_files=MAX_FILES,
+        max_path=MAX_PATH_BYTES,
+        max_body=max_body(limits),
+        heartbeat=6 * HEARTBEAT_SECONDS if remote else 0,
+    )
+
+
+async def start_kernel(backend: Backend, settings: Settings, remote: bool) -> Kernel:
+    """A kernel that is ready for a lease. Failing or cancelled, this leaves no sandbox."""
+    sandbox = await backend.start()
+    kernel = Kernel(sandbox, settings.limits)
+    try:
+        sandbox.write(_packet(guest_sources()) + _packet(_config(settings, remote)))
+        if remote:
+            kernel.keep_alive()
+        await _preload(kernel, settings)
+        await _set_up(kernel, settings)
+        await sandbox.promote()
+    except BaseException:
+        await kernel.destroy()
+        raise
+    return kernel
+
+
+async def _ask(kernel: Kernel, message: Message, seconds: float) -> Exchange:
+    exchange = Exchange(kernel.limits)
+    ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    kernel.send(message, exchange, lambda: resolve(ended, None))
+    await settled(ended, seconds)
+    return exchange
+
+
+async def _preload(kernel: Kernel, settings: Settings) -> None:
+    required = settings.preload is not None
+    modules = list(DEFAULT_PRELOAD if settings.preload is None else settings.preload)
+    request = Message(
+        "kernelpool_request", {"op": "prepare", "preload": modules, "required": required}
+    )
+    exchange = await _ask(kernel, request, START_SECONDS)
+    if error := exchange.transcript.error():
+        raise SetupError(
+            f"preload failed: {one_line(f'{error.name}: {error.value}')}. Take it out of preload, "
+            "or add the package with `kernelpool image build --with PACKAGE`."
+        )
+    if exchange.reply is None:
+        raise _failure(kernel, settings, exchange)
+
+
+def _failure(kernel: Kernel, settings: Settings, exchange: Exchange) -> BackendError:
+    if not kernel.died.done():
+        return BackendError(
+            f"A sandbox was not ready within {START_SECONDS} s. "
+            "Check the engine's load, raise limits.cpus, or preload less."
+        )
+    death = kernel.died.result()
+    if death.cause in ("oom", "host_oom"):
+        limit = format_size(settings.limits.memory)
+        whose = f"its {limit} limit" if death.cause == "oom" else "the host's memory"
+        return SetupError(
+            f"A sandbox used up {whose} while it started. Give it more memory, or set preload=()."
+        )
+    if death.cause == "engine":
+        return BackendError("The engine went away while a sandbox started. Check that it runs.")
+    words = one_line(exchange.transcript.printed("stderr").strip().rpartition("\n")[2])
+    why = words or death.detail or f"it ended with status {death.status}"
+    image = f"The image {settings.image!r}" if settings.image else "The default image"
+    return BackendError(f"{image} cannot run a kernel: {why}. {_NEEDS}")
+
+
+async def _set_up(kernel: Kernel, settings: Settings) -> None:
+    seconds = max(settings.timeout, LEAST_SETUP_SECONDS) if settings.setup else START_SECONDS
+    exchange = await _ask(kernel, Message.execute(settings.setup or "0", silent=True), seconds)
+    if exchange.reply is not None and exchange.reply.get("status") == "ok":
+        return
+    if not settings.setup or (kernel.died.done() and kernel.died.result().cause == "engine"):
+        raise _failure(kernel, settings, exchange)
+    if error := exchange.transcript.error():
+        why = one_line(f"{error.name}: {error.value}")
+    elif not kernel.died.done():
+        why = f"it ran for more than {seconds:g} s (it gets `timeout`, and at least 10 s)"
+    elif kernel.died.result().cause == "oom":
+        why = f"it went over the {format_size(settings.limits.memory)} memory limit"
+    else:
+        why = "it ended the kernel"
+    raise SetupError(f"The setup code failed: {why}. Mend `setup`; it runs in each new sandbox.")

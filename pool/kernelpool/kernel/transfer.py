@@ -1,0 +1,169 @@
+"""Files to and from one sandbox, in chunks, with a few in flight and a deadline over the whole."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ..kernel_image.guest.frames import CHUNK, Frame, FrameError
+from ..limits import MAX_FILES, MIB
+from ..tasks import settled
+from ..text import one_line
+from .connection import Death, Kernel
+from .paths import is_relative_path, rows_of
+
+_WINDOW_BYTES = 4 * CHUNK  # the most that an interrupt can find ahead of it
+_WINDOW_CALLS = 64
+# Each step earns the transfer more time, at rates that any working link beats.
+_SECONDS_PER_CALL = 0.003
+_SECONDS_PER_BYTE = 1 / (2 * MIB)
+
+
+class SandboxEnded(ConnectionError):
+    """The sandbox went before the transfer was done."""
+
+
+class Entry(NamedTuple):
+    path: str
+    mode: int
+    size: int
+    mtime: int | None = None
+
+    @property
+    def is_dir(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+
+class _Step(NamedTuple):
+    op: str
+    arguments: dict[str, Any]
+    name: str  # for an error's message
+    body: bytes = b""
+    then: Callable[[Frame], None] | None = None
+
+
+class Transfer:
+    def __init__(self, kernel: Kernel, patience: float) -> None:
+        self._kernel = kernel
+        self._patience = patience
+        self._deadline = time.monotonic() + patience
+
+    async def list(self, path: str, deep: bool, unlock: bool = False) -> tuple[list[Entry], int]:
+        """What is under a folder, or a file's own entry as "", and how many were left out."""
+        answers: list[Frame] = []
+        arguments = {"path": path, "deep": deep, "unlock": unlock}
+        await self._run([_Step("list", arguments, path, then=answers.append)])
+        try:
+            rows = rows_of(answers[0].body, (str, int, int, int), MAX_FILES)
+            entries = [Entry(name, mode & 0o177777, *rest) for name, mode, *rest in rows]
+            is_own = len(entries) == 1 and entries[0].path == ""
+            if not is_own and not all(is_relative_path(entry.path) for entry in entries):
+                raise FrameError("a path that leaves the workspace")
+        except FrameError as error:
+            raise self._fault(str(error)) from None
+        skipped = answers[0].meta.get("skipped")
+        return entries, skipped if type(skipped) is int and 0 < skipped < 2**32 else 0
+
+    async def fetch(
+        self, files: Iterable[Entry], sink: Callable[[Entry, int, bytes], object]
+    ) -> None:
+        """Give `sink` each file's chunks in order, with their offsets; an empty file has one."""
+
+        def step(file: Entry, offset: int) -> _Step:
+            size = min(CHUNK, file.size - offset)
+
+            def deliver(answer: Frame) -> None:
+                if len(answer.body) > size:
+                    raise self._fault("more of a file than was asked for")
+                if len(answer.body) < size:
+                    raise OSError(errno.EAGAIN, "The file shrank while it was read", file.path)
+                sink(file, offset, answer.body)
+
+            arguments = {"path": file.path, "offset": offset, "size": size}
+            return _Step("read", arguments, file.path, then=deliver)
+
+        await self._run(step(file, at) for file in files for at in range(0, file.size or 1, CHUNK))
+
+    async def store(self, entries: Iterable[tuple[Entry, Iterator[bytes]]]) -> None:
+        """Write folders, and files from chunks of at most CHUNK. Each file appears whole."""
+        unfinished: set[int] = set()
+
+        def steps(entry: Entry, chunks: Iterator[bytes]) -> Iterator[_Step]:
+            if entry.is_dir:
+                yield _Step("mkdir", {"path": entry.path}, entry.path)
+                return
+            upload, offset, chunk = self._kernel.next_id(), 0, next(chunks, b"")
+            unfinished.add(upload)
+            for following in chunks:
+                yield _Step("write", {"upload": upload, "offset": offset}, entry.path, chunk)
+                offset, chunk = offset + len(chunk), following
+            last = {"path": entry.path, "mode": entry.mode & 0o777, "mtime": entry.mtime}
+            arguments = {"upload": upload, "offset": offset} | last
+            yield _Step("write", arguments, entry.path, chunk, lambda _: unfinished.remove(upload))
+
+        try:
+            await self._run(step for entry, chunks in entries for step in steps(entry, chunks))
+        finally:
+            for upload in unfinished:
+                self._kernel.call("abort", upload=upload)
+
+    async def remove(self, path: str) -> None:
+        await self._run([_Step("remove", {"path": path}, path)])
+
+    async def _run(self, steps: Iterable[_Step]) -> None:
+        window: deque[tuple[_Step, int, asyncio.Future[Frame | None]]] = deque()
+        in_flight = 0
+        for step in steps:
+            size = step.arguments.get("size", len(step.body))
+            window.append((step, size, self._kernel.call(step.op, step.body, **step.arguments)))
+            in_flight += size
+            while in_flight >= _WINDOW_BYTES or len(window) >= _WINDOW_CALLS:
+                in_flight -= await self._collect(*window.popleft())
+        while window:
+            await self._collect(*window.popleft())
+
+    async def _collect(self, step: _Step, size: int, answer: asyncio.Future[Frame | None]) -> int:
+        self._deadline += _SECONDS_PER_CALL + size * _SECONDS_PER_BYTE
+        if not await settled(answer, min(self._deadline - time.monotonic(), self._patience)):
+            self._kernel.condemn(Death("unresponsive"))
+            message = "The sandbox stopped answering, and was replaced"
+            raise TimeoutError(errno.ETIMEDOUT, message, step.name)
+        frame = answer.result()
+        code = frame.meta.get("errno") if frame else None
+        if not frame or code == 116:  # ESTALE on Linux, whatever the host is
+            raise SandboxEnded(errno.ECONNRESET, "The sandbox ended during the call", step.name)
+        if code is not None:
+            raise _os_error(code, str(frame.meta.get("message")), step.name or ".")
+        if step.then:
+            # The time that the host's own disk takes is not the sandbox's.
+            before = time.monotonic()
+            step.then(frame)
+            self._deadline += time.monotonic() - before
+        return size
+
+    def _fault(self, what: str) -> OSError:
+        self._kernel.condemn(Death("protocol", detail=f"it sent {what}"))
+        return OSError(errno.EPROTO, f"The sandbox sent {what}, and was replaced")
+
+
+# Numbers above 34 differ between Linux and other hosts.
+_LINUX_ERRORS = {36: errno.ENAMETOOLONG, 39: errno.ENOTEMPTY, 40: errno.ELOOP}
+
+
+def _os_error(code: object, message: str, path: str) -> OSError:
+    if type(code) is not int or not 0 < code <= 40:
+        code = errno.EIO
+    code = _LINUX_ERRORS.get(code, code)
+    if code == errno.ENOSPC:
+        message = f"{os.strerror(code)} in /workspace. Remove files, or raise limits.workspace"
+    return OSError(code, one_line(message), path)

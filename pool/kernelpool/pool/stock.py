@@ -1,0 +1,187 @@
+"""The warm sandboxes: starting, handing out and destroying them."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import random
+from collections import Counter, deque
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from ..errors import BackendError, Closed, KernelPoolError
+from ..kernel import Death, Kernel
+from ..tasks import Tasks, log, resolve, settled
+
+REFILL_DELAY = 0.05  # the new lease's first cell goes before the work of replacing its sandbox
+FIRST_BACKOFF = 0.2
+LONGEST_BACKOFF = 5.0
+
+
+class Stock:
+    """A caller waits for the next sandbox that is ready, not for a start of its own."""
+
+    def __init__(
+        self, start: Callable[[], Coroutine[Any, Any, Kernel]], warm: int, cpus: int, tasks: Tasks
+    ) -> None:
+        self.warm = warm
+        self.ready: deque[Kernel] = deque()
+        self.starting: set[asyncio.Task[Kernel]] = set()
+        self.started = 0
+        self.failures = 0
+        self.last_failure: KernelPoolError | None = None
+        self.ends: Counter[str] = Counter()
+        self._start = start
+        self._tasks = tasks
+        self._loop = asyncio.get_running_loop()
+        # Nobody waits for a refill, so it leaves a core to the cells.
+        self._most_for_waiters, self._most_for_refill = min(cpus + 1, 8), min(max(cpus - 1, 1), 4)
+        self._waiters: deque[asyncio.Future[Kernel | KernelPoolError]] = deque()
+        self._urgent = 0  # how many of the first waiters are replacements
+        self._changed: asyncio.Future[None] = self._loop.create_future()
+        self._refill: asyncio.TimerHandle | None = None
+        self._backoff: asyncio.TimerHandle | None = None
+        self._backoff_seconds = 0.0
+        self._closed = False
+
+    async def take(self, urgent: bool = False) -> Kernel:
+        waiter: asyncio.Future[Kernel | KernelPoolError] = self._loop.create_future()
+        self._waiters.insert(self._urgent if urgent else len(self._waiters), waiter)
+        self._urgent += urgent
+        self._pause_refill(REFILL_DELAY)
+        self._balance()
+        try:
+            await settled(waiter, None)
+        except asyncio.CancelledError:
+            if not waiter.done():
+                self._urgent -= self._waiters.index(waiter) < self._urgent
+                self._waiters.remove(waiter)
+            elif not isinstance(kernel := waiter.result(), KernelPoolError):
+                self._shelve(kernel)  # it has run no user code, so it can go back
+            raise
+        if isinstance(outcome := waiter.result(), KernelPoolError):
+            raise copy.copy(outcome) from outcome.__cause__  # many callers may get the same one
+        return outcome
+
+    async def wait_for(self, count: int) -> None:
+        """Until `count` are ready. A failed start meanwhile is raised."""
+        failures = self.failures
+        self._balance()
+        while len(self.ready) < count:
+            if self._closed:
+                raise _closed()
+            if self.failures > failures and self.last_failure:
+                raise self.last_failure
+            await settled(self._changed, None)
+
+    def retire(self, kernel: Kernel, reason: str) -> None:
+        kernel.on_death = None
+        kernel.condemn(Death("closed"))
+        self.ends[reason] += 1
+        log.debug("sandbox %s ends: %s", kernel.id, reason)
+        self._tasks.spawn(kernel.destroy())
+
+    def close(self) -> None:
+        self._closed = True
+        for pending in (self._refill, self._backoff, *self.starting):
+            if pending:
+                pending.cancel()
+        while self.ready:
+            self.retire(self.ready.pop(), "pool_closed")
+        self._balance()
+
+    def _balance(self) -> None:
+        """Match waiters with sandboxes, and start what is missing. It never awaits."""
+        while self._waiters and self.ready:
+            kernel = self.ready.popleft()
+            if kernel.alive:
+                kernel.on_death = None
+                self._serve(kernel)
+            else:
+                self.retire(kernel, "died_warm")
+        if self._closed:
+            while self._waiters:
+                self._serve(_closed())
+        elif self._backoff and self.last_failure:
+            while len(self._waiters) > len(self.starting):
+                self._urgent = min(self._urgent, len(self._waiters) - 1)
+                self._waiters.pop().set_result(self.last_failure)
+        else:
+            missing = 0 if self._refill else self.warm - len(self.ready)
+            wanted = max(
+                min(len(self._waiters), self._most_for_waiters),
+                min(len(self._waiters) + missing, self._most_for_refill),
+            )
+            while len(self.starting) < wanted:
+                task = self._tasks.spawn(self._start())
+                task.add_done_callback(self._on_started)
+                self.starting.add(task)
+        resolve(self._changed, None)
+        self._changed = self._loop.create_future()
+
+    def _serve(self, outcome: Kernel | KernelPoolError) -> None:
+        self._urgent = max(self._urgent - 1, 0)
+        self._waiters.popleft().set_result(outcome)
+
+    def _on_started(self, task: asyncio.Task[Kernel]) -> None:
+        self.starting.discard(task)
+        if task.cancelled():
+            return
+        if error := task.exception():
+            self._on_failure(error)
+            return
+        self.started += 1
+        self._backoff_seconds = 0.0
+        self._end_backoff(balance=False)
+        self._shelve(task.result())
+
+    def _shelve(self, kernel: Kernel) -> None:
+        if self._closed:
+            self.retire(kernel, "pool_closed")
+        elif not kernel.alive:
+            self.retire(kernel, "died_warm")
+            self._on_failure(BackendError("A sandbox died as soon as it was ready. Check `setup`."))
+        elif len(self.ready) >= self.warm and not self._waiters:
+            self.retire(kernel, "unused")
+        else:
+            kernel.on_death = self._on_warm_death
+            self.ready.append(kernel)
+        self._balance()
+
+    def _on_warm_death(self, kernel: Kernel) -> None:
+        self.ready.remove(kernel)
+        self.retire(kernel, "died_warm")
+        self._pause_refill(FIRST_BACKOFF)
+
+    def _on_failure(self, error: BaseException) -> None:
+        if not isinstance(error, BackendError):
+            cause, error = error, BackendError(f"A sandbox could not start: {error!r}")
+            error.__cause__ = cause
+        self.failures += 1
+        self.last_failure = error
+        log.info("a sandbox could not start: %s", error)
+        self._end_backoff(balance=False)
+        self._backoff_seconds = min(self._backoff_seconds * 2 or FIRST_BACKOFF, LONGEST_BACKOFF)
+        if not self._closed:
+            seconds = self._backoff_seconds * random.uniform(0.5, 1)
+            self._backoff = self._loop.call_later(seconds, self._end_backoff)
+        self._balance()
+
+    def _end_backoff(self, balance: bool = True) -> None:
+        if self._backoff:
+            self._backoff.cancel()
+        self._backoff = None
+        if balance:
+            self._balance()
+
+    def _pause_refill(self, seconds: float) -> None:
+        if not self._refill and not self._closed:
+            self._refill = self._loop.call_later(seconds, self._resume_refill)
+
+    def _resume_refill(self) -> None:
+        self._refill = None
+        self._balance()
+
+
+def _closed() -> Closed:
+    return Closed("The pool was closed.", "pool_closed")

@@ -1,0 +1,40 @@
+"""The small values that calls return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """A file or a folder, by its path from /workspace."""
+
+    path: str
+    size: int
+    is_dir: bool = False
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    type: str
+    summary: str
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The pool at one moment. The totals count from when it opened."""
+
+    backend: str
+    warm: int  # sandboxes ready in stock
+    starting: int
+    leased: int
+    waiting: int  # callers in the queue for a session
+    max_sessions: int
+    leases: int
+    cells: int
+    started: int
+    destroyed: int
+    ends: dict[str, int]  # destroyed sandboxes, by reason
+    start_failures: int
+    last_failure: str | None

@@ -1,0 +1,117 @@
+"""What a cell gave."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from .limits import format_size, whole_number
+from .records import FileInfo
+from .text import listing, one_line, plain, shorten
+
+Status = Literal["ok", "error", "timeout", "oom", "crashed", "interrupted"]
+Fate = Literal["kept", "restored", "lost"]
+Output = dict[str, Any]
+
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/svg+xml")
+
+
+@dataclass(frozen=True)
+class CellError:
+    name: str
+    value: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Image:
+    mime: str
+    data: bytes = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_bytes(self.data)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A cell's outcome. docs/api.md describes each field."""
+
+    status: Status
+    exit_code: int
+    state: Fate = "kept"
+    workspace: Fate = "kept"
+    stdout: str = ""
+    stderr: str = ""
+    value: str | None = None
+    error: CellError | None = None
+    images: list[Image] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list, repr=False)
+    files: list[FileInfo] = field(default_factory=list)
+    seconds: float = 0.0
+    truncated: bool = False
+    notice: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, as strict JSON. An image's data is in base64."""
+        return vars(self) | {
+            "ok": self.ok,
+            "error": asdict(self.error) if self.error else None,
+            "images": [
+                {"mime": image.mime, "data": base64.b64encode(image.data).decode()}
+                for image in self.images
+            ],
+            "outputs": copy.deepcopy(self.outputs),
+            "files": [{"path": file.path, "size": file.size} for file in self.files],
+        }
+
+    def to_text(self, max_chars: int = 8000) -> str:
+        """The result for a model to read, shortened in the middle.
+
+        The notice and the error's name and message stay even if `max_chars` has no room for them.
+        """
+        room = whole_number("max_chars", max_chars, 1) - len(self.notice or "") - 2
+        body = plain("".join(map(_output_text, self.outputs))).strip("\n")
+        if self.files:
+            names = [f"{one_line(f.path, 60)} ({format_size(f.size)})" for f in self.files]
+            body = f"{body}\n[files written: {listing(names, 20)}]".lstrip("\n")
+        error = ""
+        if self.error:
+            error = _error_text(self.error, max(room // 2, room - len(body)))
+        parts = (shorten(body, room - len(error)), error, self.notice)
+        return "\n".join(part for part in parts if part) or shorten("(no output)", max_chars)
+
+
+def _output_text(output: Output) -> str:
+    if output["output_type"] == "stream":
+        return str(output["text"])
+    data = output.get("data")
+    if not data:
+        return ""
+    if mime := next((mime for mime in IMAGE_TYPES if mime in data), None):
+        return f"[{mime}: {one_line(data.get('text/plain', 'an image'), 80)}]\n"
+    text = data.get("text/plain", "")
+    if not text or text.startswith("<IPython."):  # only a placeholder for the richer form
+        richer = ("text/markdown", "text/latex", "application/json", "text/html")
+        text = next((data[mime] for mime in richer if mime in data), text)
+    return f"{text}\n"
+
+
+def _error_text(error: CellError, room: int) -> str:
+    headline = plain(f"{error.name}: {error.value}" if error.value else error.name)
+    traceback = plain(error.traceback).strip()
+    if error.name not in traceback:
+        traceback = f"{traceback}\n{headline}".strip()
+    if len(traceback) <= room:
+        return traceback
+    # A long message can push the error's own name out of both the head and the tail.
+    frames = traceback.removesuffix(headline.strip()).rstrip()
+    headline = shorten(headline, max(room // 2, room - len(frames) - 1, 2 * len(error.name) + 100))
+    return f"{shorten(frames, room - len(headline) - 1)}\n{headline}".lstrip("\n")

@@ -1,0 +1,5 @@
+"""One conversation: the order of its cells, their deadlines, and the replacement of its sandbox."""
+
+from .session import AsyncSession
+
+__all__ = ["AsyncSession"]

@@ -1,0 +1,190 @@
+"""One request, run to its end: the deadline, the interrupt, and the verdict."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+from ..config import Settings
+from ..kernel import Death, Exchange, Kernel, Message
+from ..result import Fate, Output, Result, Status
+from ..tasks import resolve, settled
+from . import notices
+from .notices import Loss
+from .seat import Seat
+
+GRACE_SECONDS = 2.0
+
+Halt = Literal["timeout", "interrupted"]
+_EXIT_CODES = {"ok": 0, "error": 1, "timeout": 124, "oom": 137, "interrupted": 130}
+
+
+class Cell:
+    """Any shell request. The callbacks run on the loop, and must neither block nor raise.
+
+    `on_message` gets each of the kernel's messages but `status`; the reply is left in `reply`.
+    A `quiet` request is the pool's own: it takes no output or notice that is due to a cell.
+    """
+
+    def __init__(
+        self,
+        request: Message,
+        timeout: float,
+        *,
+        on_output: Callable[[Output], None] | None = None,
+        on_message: Callable[[Message], None] | None = None,
+        on_timeout: Literal["replace", "interrupt"] = "interrupt",
+        quiet: bool = False,
+    ) -> None:
+        self.request = request
+        self.reply: dict[str, Any] | None = None
+        self.halted: Halt | None = None
+        self.quiet = quiet
+        self._timeout = timeout
+        self._on_timeout = on_timeout
+        self._on_output = on_output
+        self._on_message = on_message
+        self._wake: asyncio.Future[None] | None = None
+        self._ended = False
+        self._abandoned = False
+        self._told: list[Loss] = []
+
+    def halt(self, why: Halt = "interrupted") -> None:
+        """Stop it: with SIGINT, and with the sandbox if that is not heeded."""
+        if not self.halted:
+            self.halted = why
+            if self._wake:
+                resolve(self._wake, None)
+
+    def abandon(self, seat: Seat) -> None:
+        """Nobody will read the result, so what it would have told goes to the next."""
+        self._abandoned = True
+        seat.untold[:0], self._told = self._told, []
+        self.halt()
+
+    async def run(self, seat: Seat, settings: Settings) -> Result:
+        for last_try in (False, True):
+            kernel = await seat.live()
+            if self.halted:
+                return Result(status="interrupted", exit_code=130, notice=notices.NOT_STARTED)
+            earlier = len(seat.untold)
+            exchange = Exchange(settings.limits, self._on_output, self._on_message)
+            started = time.monotonic()
+            await self._attend(kernel, exchange, seat)
+            self.reply = exchange.reply
+            if self.reply is not None:
+                break
+            if seat.kernel is kernel:
+                await settled(seat.bury(), None)
+            # It was dead already when the request came, so nothing ran and nothing runs twice.
+            if last_try or self.halted or not kernel.died.result().idle:
+                break
+        death = kernel.died.result() if self.reply is None else None
+        return self._result(exchange, death, seat, earlier, settings, time.monotonic() - started)
+
+    async def _attend(self, kernel: Kernel, exchange: Exchange, seat: Seat) -> None:
+        """Wait until the kernel has replied, or is dead."""
+        loop = asyncio.get_running_loop()
+        self._ended, self._wake = False, loop.create_future()
+        flags = {"quiet": True} if self.quiet else {"echo": True} if self._on_message else {}
+        kernel.send(self.request, exchange, self._end, **flags)
+        deadline = loop.call_later(self._timeout, self.halt, "timeout")
+        try:
+            await self._wake
+        finally:
+            deadline.cancel()
+        if self._ended:
+            self.halted = None  # it was over before anything was done about it
+            return
+        if self.halted == "interrupted" or self._on_timeout == "interrupt":
+            self._wake = loop.create_future()
+            for _ in range(2):  # a bare `except:` or a clean-up may have taken the first
+                kernel.interrupt()
+                if await settled(self._wake, GRACE_SECONDS / 2):
+                    return
+        why = Loss(notices.IGNORED_INTERRUPT)
+        if self.halted == "timeout":
+            why = Loss(notices.timeout(self._timeout), advice=notices.TIMEOUT_ADVICE)
+        if seat.kernel is kernel:
+            await settled(seat.bury(why, self.halted), None)
+        await settled(kernel.died, None)
+        exchange.reply = None  # one that crossed our STOP speaks of a state that is gone
+
+    def _end(self) -> None:
+        self._ended = True
+        if self._wake:
+            resolve(self._wake, None)
+
+    def _verdict(self, exchange: Exchange, death: Death | None) -> tuple[Status, int]:
+        status: Status
+        if death is None:
+            reply = exchange.reply or {}
+            if self.halted == "timeout" or (self.halted and exchange.interrupted):
+                status = self.halted
+            elif reply.get("status", "ok") == "ok":
+                status = "ok"
+            else:
+                code = reply.get("exit_code")
+                return "error", code if type(code) is int and 0 < abs(code) < 2**31 else 1
+        elif death.cause in ("oom", "host_oom"):
+            status = "oom"
+        elif death.cause == "closed":
+            status = "interrupted"
+        elif self.halted and death.cause in ("stopped", "unresponsive"):
+            status = self.halted
+        else:
+            code = death.status or 0
+            return "crashed", 128 - code if code < 0 else code or 1
+        return status, _EXIT_CODES[status]
+
+    def _result(
+        self,
+        exchange: Exchange,
+        death: Death | None,
+        seat: Seat,
+        earlier: int,
+        settings: Settings,
+        seconds: float,
+    ) -> Result:
+        status, exit_code = self._verdict(exchange, death)
+        transcript = exchange.transcript
+        stdout, stderr = transcript.printed("stdout"), transcript.printed("stderr")
+        error = transcript.error() if status == "error" else None
+        losses = seat.untold if death else seat.untold[:earlier]
+        if losses and not (self.quiet or self._abandoned):
+            self._told, seat.untold = losses, seat.untold[len(losses) :]
+        if death and (death.cause == "closed" or not losses):
+            losses = [Loss(f"Interrupted: {seat.why_closed}")]
+        told = [loss.earlier() for loss in losses]
+        if death:
+            told[-1] = losses[-1].now()
+        elif status == "timeout":
+            told += [notices.timeout(self._timeout), notices.KEPT, notices.TIMEOUT_ADVICE]
+        elif status == "interrupted":
+            told += [notices.INTERRUPTED, notices.KEPT]
+        elif error or stderr or "ERROR: " in stdout[-2000:]:
+            told.append(notices.wall(error, stdout[-2000:] + stderr[-2000:], settings.limits) or "")
+        told += notices.truncation(exchange, settings.limits)
+        workspace = _worst([loss.workspace for loss in losses])
+        return Result(
+            status=status,
+            exit_code=exit_code,
+            state=_worst([loss.state for loss in losses]),
+            workspace=workspace,
+            stdout=stdout,
+            stderr=stderr,
+            value=transcript.value,
+            error=error,
+            images=transcript.images(),
+            outputs=transcript.outputs(),
+            files=exchange.files,
+            seconds=seconds,
+            truncated=exchange.cut or exchange.dropped > 0,
+            notice=" ".join(filter(None, told)) or None,
+        )
+
+
+def _worst(fates: list[Fate]) -> Fate:
+    return "lost" if "lost" in fates else "restored" if "restored" in fates else "kept"

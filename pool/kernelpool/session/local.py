@@ -1,0 +1,99 @@
+"""The host's side of an upload or a download."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from ..errors import LimitExceeded
+from ..kernel.paths import join, workspace_path
+from ..kernel.transfer import Entry
+from ..kernel_image.guest.frames import CHUNK
+from ..limits import MAX_FILES
+
+
+def survey(source: Path, target: str) -> list[tuple[Entry, Path]]:
+    """What an upload would send. In a folder it follows no link: that could lead to a secret."""
+    found: list[tuple[Entry, Path]] = []
+    pending = [(source, target, source.stat())]
+    while pending:
+        path, name, info = pending.pop()
+        if stat.S_ISDIR(info.st_mode):
+            found.append((Entry(name, info.st_mode, 0), path))
+            for child in path.iterdir():
+                pending.append((child, workspace_path(join(name, child.name)), child.lstat()))
+        elif stat.S_ISREG(info.st_mode):
+            mode = stat.S_IFREG | (0o755 if info.st_mode & stat.S_IXUSR else 0o644)
+            found.append((Entry(name, mode, info.st_size), path))
+        elif stat.S_ISLNK(info.st_mode):
+            message = "A link inside a folder is not followed; upload what it points to by name"
+            raise OSError(errno.ELOOP, message, str(path))
+        else:
+            raise OSError(errno.EINVAL, "Not a regular file or a folder", str(path))
+        if len(found) + len(pending) > MAX_FILES:
+            raise LimitExceeded(f"{source} holds more than {MAX_FILES:,} files. Mount it instead.")
+    return found
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(CHUNK):
+            yield chunk
+
+
+class Landing:
+    """Writes a download under one path. A file appears whole or not at all, never executable."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = self._target = root
+        self._partial: tuple[Path, BinaryIO] | None = None
+
+    def folder(self, relative: str) -> Path:
+        path = self._root
+        path.mkdir(parents=True, exist_ok=True)
+        for part in filter(None, relative.split("/")):
+            path = _child(path, part)
+            # The sandbox chooses the names, and could choose that of a link which is already here.
+            if path.is_symlink():
+                raise PermissionError(errno.EACCES, "A download does not follow links", str(path))
+            path.mkdir(exist_ok=True)
+        return path
+
+    def write(self, relative: str, size: int, offset: int, data: bytes) -> None:
+        """A chunk of the file at `relative`, or of the root itself if that is empty."""
+        if offset == 0:
+            self.discard()
+            if relative:
+                parent, _, name = relative.rpartition("/")
+                self._target = _child(self.folder(parent), name)
+            else:
+                self._target = self._root
+                self._root.parent.mkdir(parents=True, exist_ok=True)
+            path = self._target.with_name(f".kernelpool-{secrets.token_hex(8)}")
+            self._partial = (path, path.open("xb"))
+        assert self._partial
+        path, file = self._partial
+        file.write(data)
+        if offset + len(data) == size:
+            file.close()
+            path.replace(self._target)
+            self._partial = None
+
+    def discard(self) -> None:
+        if self._partial:
+            (path, file), self._partial = self._partial, None
+            with contextlib.suppress(OSError):
+                file.close()
+            path.unlink(missing_ok=True)
+
+
+def _child(folder: Path, name: str) -> Path:
+    if os.name == "nt" and ("\\" in name or ":" in name):
+        raise OSError(errno.EINVAL, "Windows would read this name as a path", name)
+    return folder / name

@@ -1,0 +1,6 @@
+"""The blocking face of the asyncio core. It is thread-safe, and works inside a running loop."""
+
+from .pool import Pool
+from .session import Session
+
+__all__ = ["Pool", "Session"]

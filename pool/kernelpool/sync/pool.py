@@ -1,0 +1,93 @@
+"""Pool. The methods are those of AsyncPool, which documents them."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+from ..config import Options
+from ..pool import AsyncPool
+from ..records import Stats
+from ..result import Result
+from ..session import AsyncSession
+from ..session.session import OnOutput
+from .portal import Portal
+from .session import Session
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Pool:
+    """A pool of warm sandboxes. It opens as it is made; docs/api.md describes the arguments."""
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        self._core = AsyncPool(**options)
+        self._portal = Portal()
+        self._faces: weakref.WeakValueDictionary[AsyncSession, Session]
+        self._faces, self._faces_lock = weakref.WeakValueDictionary(), threading.Lock()
+        weakref.finalize(self, self._portal.stop, self._core.close)  # at exit, too
+        try:
+            self._portal.call(self._core._open)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _face(self, core: AsyncSession) -> Session:
+        with self._faces_lock:
+            return self._faces.setdefault(core, Session(core, self._portal, self))
+
+    def lease(self, key: str | None = None) -> Session:
+        """A session: the key's own if it has one, else a new one, after a wait if the pool is full.
+
+        Leaving `with` ends a lease that has no key. One with a key lasts until it is closed or
+        expires.
+        """
+
+        async def lease() -> AsyncSession:
+            return await self._core.lease(key)
+
+        return self._face(self._portal.call(lease, undo=_end_unless_keyed))
+
+    def get(self, key: str) -> Session | None:
+        """The key's session, if it has one. This never creates one."""
+        core = self._portal.call(lambda: self._core.get(key))
+        return self._face(core) if core else None
+
+    def sessions(self) -> list[Session]:
+        return [self._face(core) for core in self._portal.call(self._core.sessions)]
+
+    def run(
+        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
+    ) -> Result:
+        """Run one cell in a sandbox of its own."""
+        core = self._portal.call(
+            lambda: self._core._lease_for_one(code, timeout), undo=_end_unless_keyed
+        )
+        with self._face(core) as session:
+            return session.run(code, timeout=timeout, on_output=on_output)
+
+    def wait(self) -> None:
+        """Wait until the stock is full."""
+        self._portal.call(self._core.wait)
+
+    def stats(self) -> Stats:
+        if not self._portal.usable:
+            return self._core._stats()
+        return self._portal.call(self._core.stats)
+
+    def close(self) -> None:
+        """End every lease, and wait until every sandbox is gone."""
+        self._portal.stop(self._core.close)
+
+
+def _end_unless_keyed(session: AsyncSession) -> None:
+    if session.key is None:
+        session._end("closed")

@@ -1,0 +1,47 @@
+import os
+
+import pytest
+
+from kernelpool import Limits, Pool
+
+# No test may ask a public registry.
+os.environ["KERNELPOOL_BASE"] = "host"
+
+
+@pytest.fixture(scope="session")
+def pool_options():
+    """The cheapest real pool: a start with the default preload costs three times as much."""
+    return {"warm": 1, "preload": (), "limits": Limits(memory="512m"), "timeout": 60}
+
+
+@pytest.fixture
+def make_pool(pool_options):
+    """Opens pools with settings of their own, and closes them after the test."""
+    pools = []
+
+    def make(**options):
+        pools.append(Pool(**pool_options | options))
+        return pools[-1]
+
+    yield make
+    for pool in pools:
+        pool.close()
+
+
+@pytest.fixture(scope="session")
+def pool(pool_options):
+    with Pool(**pool_options) as pool:
+        yield pool
+
+
+@pytest.fixture
+def session(pool):
+    with pool.lease() as session:
+        yield session
+
+
+@pytest.fixture(scope="module")
+def shared_session(pool):
+    """For tests that neither need a fresh sandbox nor harm one."""
+    with pool.lease() as session:
+        yield session
