@@ -1,0 +1,1 @@
+"""Sessions as Jupyter kernels: the bridge, its ZMQ sockets, the provisioner and notebooks."""

@@ -1,0 +1,174 @@
+"""Runs one shell request at a time in a session, and words the outcome as a kernel would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..config import check_code
+from ..kernel import Message
+from ..result import Result
+from ..session import AsyncSession
+from ..session.cell import Cell
+from . import screen
+from .history import History
+from .patience import PatientCell
+from .screen import Content
+
+Emit = Callable[[Message], None]
+
+_ERROR_NAMES = {
+    "timeout": "Timeout",
+    "oom": "OutOfMemory",
+    "crashed": "Crashed",
+    "interrupted": "KeyboardInterrupt",
+}
+
+
+def failure(name: str, text: str, traceback: list[str] | None = None) -> Content:
+    lines = [*(traceback or ()), f"\x1b[31m{text}\x1b[0m"]
+    return {"status": "error", "ename": name, "evalue": text, "traceback": lines}
+
+
+class Performer:
+    def __init__(self, session: AsyncSession, input_seconds: float) -> None:
+        self.count = 0
+        self.info = screen.kernel_info({})
+        self._session = session
+        self._settings = session._settings
+        self._input_seconds = input_seconds
+        self._history = History()
+        self._cell: PatientCell | None = None
+        self._counting_in: str | None = None  # the sandbox whose own count agrees with ours
+        self._untold = ""  # a loss that a widget or a silent cell met; the next cell shows it
+
+    async def introduce(self) -> None:
+        self.info = screen.kernel_info(await self._ask(Message("kernel_info_request", {})) or {})
+
+    async def reset(self) -> None:
+        await self._session.reset()
+        self.count, self._untold, self._history = 0, "", History()
+
+    def interrupt(self) -> None:
+        if self._cell and self._session._current is self._cell and self._session.sandbox_id:
+            self._session._send_sigint()
+        else:
+            self.halt()  # it has not reached a kernel, and now it never will
+
+    def halt(self) -> None:
+        if self._cell:
+            self._cell.halt()
+
+    def answer(self, text: str) -> None:
+        if self._cell and self._cell.asking:
+            self._cell.stop_waiting()
+            self._session._send_input(text)
+
+    def screened(self, message: Message) -> Message | None:
+        if (content := screen.published(message.type, message.content)) is None:
+            return None
+        if message.type == "execute_result":
+            content["execution_count"] = self.count
+        if message.type in screen.COMMS:
+            return Message(message.type, content, message.metadata, message.buffers)
+        return Message(message.type, content)
+
+    async def perform(self, request: Message, emit: Emit) -> Content:
+        """The reply's content. `emit` gets what goes on iopub, and each `input_request`."""
+        kind = request.type
+        if kind == "execute_request":
+            return await self._execute(request.content, emit)
+        if kind == "kernel_info_request":
+            return self.info
+        if kind == "history_request":
+            return self._history.reply(request.content)
+        if kind in screen.COMMS:
+            self._keep_loss((await self._run(request, emit))[0])
+            return {"status": "ok"}
+        if kind not in screen.REPLIES:
+            return failure("Unsupported", f"{kind:.60} is not supported.")
+        reply = await self._ask(Message(kind, request.content))
+        return screen.reply(
+            kind, failure("Crashed", "The kernel died.") if reply is None else reply
+        )
+
+    async def _ask(self, request: Message) -> Content | None:
+        cell = Cell(request, self._settings.patience, quiet=True)
+        await self._session._request(cell)
+        return cell.reply
+
+    async def _execute(self, content: Content, emit: Emit) -> Content:
+        if not isinstance(content.get("code"), str):
+            raise ValueError("An execute_request needs `code`, as text.")
+        code, silent = check_code(content["code"]), bool(content.get("silent"))
+        stored = not silent and bool(content.get("store_history", True)) and bool(code.strip())
+        expressions = content.get("user_expressions")
+        options = {
+            "code": code,
+            "silent": silent,
+            "store_history": stored,
+            "user_expressions": expressions if isinstance(expressions, dict) else {},
+            "allow_stdin": bool(content.get("allow_stdin")),
+            "stop_on_error": False,  # the queue is on this side
+        }
+        self.count += stored
+        if not silent:
+            emit(Message("execute_input", {"code": code, "execution_count": self.count}))
+            _warn(emit, self._untold)
+            self._untold = ""
+        result, reply = await self._run(Message("execute_request", options), emit)
+        if stored:
+            self._history.add(self.count, code, result.value)
+        if silent:
+            self._keep_loss(result)
+        elif result.status in _ERROR_NAMES:
+            emit(Message("error", screen.published("error", reply) or {}))
+        else:
+            _warn(emit, result.notice)
+        return reply
+
+    async def _run(self, request: Message, emit: Emit) -> tuple[Result, Content]:
+        may_ask = request.type == "execute_request" and request.content["allow_stdin"]
+
+        def on_message(message: Message) -> None:
+            if message.type == "input_request":
+                if may_ask:
+                    cell.stop_waiting()  # an interrupt may have ended an earlier question
+                    cell.start_waiting()
+                    emit(Message(message.type, screen.prompt(message.content)))
+            elif message.type == "error" and cell.halted:
+                pass  # our own SIGINT; the error that says why takes this one's place
+            elif output := self.screened(message):
+                emit(output)
+
+        settings = self._settings
+        self._cell = cell = PatientCell(
+            request, settings.timeout, on_message=on_message, on_timeout=settings.on_timeout
+        )
+        cell.allowance = self._input_seconds
+        try:
+            if request.type == "execute_request" and request.content["store_history"]:
+                await self._align_count()
+            result = await self._session._request(cell)
+        finally:
+            self._cell = None
+            cell.finish()
+        reply = screen.reply("execute_request", cell.reply or {})
+        if name := _ERROR_NAMES.get(result.status):
+            reply |= failure(name, result.notice or name, reply.get("traceback"))
+        return result, reply
+
+    async def _align_count(self) -> None:
+        """A new sandbox counts from 1, but tracebacks and `Out[n]` must match the prompts."""
+        if self.count > 1 and self._counting_in != self._session.sandbox_id:
+            code = f"__import__('IPython').get_ipython().execution_count = {self.count}"
+            await self._ask(Message.execute(code, silent=True))
+        self._counting_in = self._session.sandbox_id
+
+    def _keep_loss(self, result: Result) -> None:
+        if result.notice and (result.state != "kept" or result.status == "timeout"):
+            self._untold = result.notice
+
+
+def _warn(emit: Emit, notice: str | None) -> None:
+    if notice:
+        emit(Message("stream", {"name": "stderr", "text": f"[kernelpool] {notice}\n"}))
