@@ -1,0 +1,81 @@
+"""Puts the commands together, and runs one."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from . import errors
+from .commands import COMMANDS
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        code = _invoke(list(sys.argv[1:] if arguments is None else arguments))
+        if sys.stdout:
+            sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        return errors.INTERRUPTED
+    except BrokenPipeError:
+        # Else Python's own flush at exit would fail again, aloud.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return errors.BROKEN_PIPE
+    except Exception as error:
+        if os.environ.get("KERNELPOOL_DEBUG"):
+            raise
+        return errors.report(error)
+    return code
+
+
+def _invoke(arguments: list[str]) -> int:
+    # Not by calling the app: it would end a broken pipe with 1, which is a failed cell's code.
+    command = typer.main.get_command(_assemble())
+    try:
+        with command.make_context("kernelpool", arguments or ["--help"]) as context:
+            command.invoke(context)
+    except typer.Exit as done:
+        return done.exit_code
+    return 0
+
+
+def _assemble() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+    app.callback()(_root)
+    for name, place in COMMANDS:
+        module, _, attribute = place.partition(":")
+        command = getattr(importlib.import_module(f".{module}", __package__), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"kernelpool {version('kernelpool')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Warm, stateful, isolated Python kernels for AI agents. Start with `kernelpool demo`."""

@@ -1,0 +1,13 @@
+"""The commands, in the order of `kernelpool --help`.
+
+Each line gives a command's name, and `module:attribute` in this package: a function, or a
+`typer.Typer` for a command that has commands of its own. Every module here is imported on every
+start, so it imports what is slow or optional inside its function.
+
+A command fails by raising; errors.py makes the message and the exit code. It gives another exit
+code with `raise typer.Exit(code)`. It takes the pool's settings as settings.py shows.
+"""
+
+COMMANDS: list[tuple[str, str]] = [
+    ("prune", "prune:prune"),
+]

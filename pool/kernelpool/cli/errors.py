@@ -1,0 +1,72 @@
+"""How a command fails: one line on stderr, and an exit code."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..errors import KernelPoolError
+from ..text import one_line
+
+USAGE = 2  # the arguments, the settings, or a file that they name
+FAILURE = 125  # the pool itself, as with `docker run` and `timeout`
+INTERRUPTED = 130
+BROKEN_PIPE = 141
+
+_MENDS: dict[type[OSError], str] = {
+    FileNotFoundError: "Check the path.",
+    NotADirectoryError: "Check the path.",
+    IsADirectoryError: "Name a file.",
+    FileExistsError: "Choose another path.",
+    PermissionError: "Check the path and its permissions.",
+}
+
+
+def say(text: str) -> None:
+    """A line of the command's own, on stderr. `text` may hold a sandbox's words."""
+    print(f"kernelpool: {one_line(text, 2000)}", file=sys.stderr, flush=True)
+
+
+def report(error: Exception) -> int:
+    """Say what went wrong, and return the exit code."""
+    message, code = _explain(error)
+    say(message)
+    return code
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    # By its method, since the class is Click's in older Typers and private in newer ones.
+    if hasattr(error, "format_message"):
+        command = getattr(getattr(error, "ctx", None), "command_path", "kernelpool")
+        return f"{_sentence(error.format_message())} See `{command} --help`.", USAGE
+    if isinstance(error, KernelPoolError):
+        return str(error), FAILURE
+    if isinstance(error, ValueError):
+        return str(error), USAGE
+    if isinstance(error, OSError):
+        place = f"{error.filename}: " if error.filename else ""
+        mend = _MENDS.get(type(error), "")
+        cause = _sentence(error.strerror or str(error))
+        return f"{place}{cause} {mend}", USAGE if mend else FAILURE
+    cause = _sentence(f"{type(error).__name__}: {error}")
+    return f"Unexpected {cause} Set KERNELPOOL_DEBUG=1 to see the traceback.", FAILURE
+
+
+def _sentence(text: str) -> str:
+    return text if text.rstrip(") ").endswith((".", "?")) else f"{text}."
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around imports that need an extra: `with needs_extra("server"): from ..server import app`."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        missing = (error.name or "kernelpool").partition(".")[0]
+        if missing == "kernelpool":
+            raise
+        raise KernelPoolError(
+            f"This command needs {missing}, which comes with the {extra!r} extra. "
+            f'Add it with: pip install "kernelpool[{extra}]"'
+        ) from error

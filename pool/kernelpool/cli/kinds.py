@@ -1,0 +1,107 @@
+"""The kinds of value that a setting has, and how each is read from text or from TOML.
+
+These only convert. The ranges are checked by Pool and Limits, as they are for Python's callers.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+_UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+@dataclass(frozen=True)
+class Kind:
+    metavar: str
+    expects: str  # completes "must be ..."
+    # Takes text, or any TOML value, and the folder that relative paths start from. A ValueError
+    # or TypeError from it is reported with `expects`, and never with the value: it may be secret.
+    read: Callable[[Any, Path], Any]
+    many: bool = False  # its flag repeats, and `read` gets a list; a variable is split at commas
+
+
+def _only(value: Any, *types: type) -> Any:
+    if type(value) not in types:
+        raise TypeError
+    return value
+
+
+def _switch(value: Any, _: Path) -> bool:
+    return _only(_TRUTH.get(str(value).strip().lower()), bool) is True
+
+
+def _seconds(value: Any, _: Path) -> float:
+    if isinstance(value, str) and (match := re.fullmatch(r"(.*[\d.]) ?([a-z]*)", value.strip())):
+        if match[2] not in _UNITS:
+            raise ValueError
+        return float(match[1]) * _UNITS[match[2]]
+    return float(_only(value, int, float))
+
+
+def _path(value: Any, folder: Path) -> str:
+    if not _only(value, str):
+        raise ValueError
+    return str(folder / os.path.expanduser(value))
+
+
+def _names(value: Any, _: Path) -> list[str]:
+    items = [value] if isinstance(value, str) else _only(value, list)
+    names = [name.strip() for item in items for name in _only(item, str).split(",") if name.strip()]
+    return [] if names == ["none"] else names
+
+
+def _variables(value: Any, _: Path) -> dict[str, str]:
+    if isinstance(value, dict):
+        return {name: str(_only(text, str, int)) for name, text in value.items()}
+    found = {}
+    for item in _only(value, list):
+        name, equals, text = _only(item, str).partition("=")
+        found[name] = text if equals else _only(os.environ.get(name), str)
+    return found
+
+
+def _mounts(value: Any, folder: Path) -> dict[str, str]:
+    if isinstance(value, dict):
+        pairs = list(value.items())
+    else:
+        # Every mount is read-only, but Docker's users will say so out of habit.
+        items = [_only(item, str).removesuffix(":ro") for item in _only(value, list)]
+        pairs = [item.rpartition(":")[::2] for item in items]
+    mounts = {_path(source, folder): _only(target, str) for source, target in pairs}
+    if len(mounts) < len(pairs) or not all(target.startswith("/") for target in mounts.values()):
+        raise ValueError
+    return mounts
+
+
+def or_none(kind: Kind) -> Kind:
+    """The same, or "none": TOML has no null, and a flag may need to undo the file."""
+
+    def read(value: Any, folder: Path) -> Any:
+        return None if str(value).strip().lower() == "none" else kind.read(value, folder)
+
+    return replace(kind, expects=f'{kind.expects}, or "none"', read=read)
+
+
+TEXT = Kind("TEXT", "text", lambda value, _: _only(value, str))
+NAME = replace(TEXT, metavar="NAME")
+INTEGER = Kind("N", "a whole number", lambda value, _: int(_only(value, str, int)))
+NUMBER = Kind("NUMBER", "a number, such as 1.5", lambda v, _: float(_only(v, str, int, float)))
+SECONDS = Kind("SECONDS", "seconds, or a time such as 90s, 15m or 2h", _seconds)
+SIZE = Kind("SIZE", "a size, such as 512m or 2g", lambda value, _: _only(value, str, int, float))
+SWITCH = Kind("", "true or false", _switch)
+PATH = Kind("PATH", "a path", _path)
+NAMES = Kind("NAME,...", "a list of names", _names, many=True)
+VARIABLES = Kind(
+    "NAME=VALUE", "NAME=VALUE, or the NAME of a variable that is set here", _variables, many=True
+)
+MOUNTS = Kind(
+    "FOLDER:INSIDE", "FOLDER:INSIDE, such as ./data:/data, each folder once", _mounts, many=True
+)
