@@ -1,0 +1,1 @@
+"""What every pool promises, whatever its backend and however it is reached."""

@@ -1,0 +1,86 @@
+"""Runs each test in this folder against each target.
+
+    pytest tests/contract                               # the default targets
+    CONTRACT_TARGETS=docker,http pytest tests/contract  # these; or "all"
+
+The tests use only `lease`, `get`, `sessions`, `run` and the Session, and know no engine.
+
+To add a target, add one module to targets/. Its name is the file's, and it defines:
+
+    open_pool(options)        a context manager that gives a blocking pool
+    open_async_pool(options)  an async context manager that gives an asyncio pool
+
+`options` are keyword arguments of Pool. The async pool is opened while the blocking one is open,
+and may lead to the same sandboxes. A module may also define:
+
+    prepare()       a context manager around all of the target's tests, for a daemon or a cluster
+    DEFAULT = False to run only when it is named
+    FAILS           {a test's name: why it cannot hold there}; such a test must then fail
+
+Every module is imported to read DEFAULT, so none may start anything as it is imported.
+"""
+
+import contextlib
+import importlib
+import os
+import pkgutil
+
+import pytest
+
+from . import targets
+
+
+def _chosen():
+    found = {
+        module.name: importlib.import_module(f"{targets.__name__}.{module.name}")
+        for module in pkgutil.iter_modules(targets.__path__)
+        if not module.name.startswith("_")
+    }
+    wanted = os.environ.get("CONTRACT_TARGETS", "").replace(",", " ").split()
+    if wanted == ["all"]:
+        return found
+    if unknown := set(wanted) - set(found):
+        raise pytest.UsageError(f"CONTRACT_TARGETS: {min(unknown)!r} is not one of {list(found)}")
+    names = wanted or [name for name, module in found.items() if getattr(module, "DEFAULT", True)]
+    return {name: found[name] for name in names}
+
+
+_TARGETS = _chosen()
+
+
+@pytest.fixture(scope="package", params=list(_TARGETS))
+def target(request):
+    module = _TARGETS[request.param]
+    with getattr(module, "prepare", contextlib.nullcontext)():
+        yield module
+
+
+@pytest.fixture(autouse=True)
+def _known_failure(request, target):
+    if reason := getattr(target, "FAILS", {}).get(request.node.originalname):
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+
+
+@pytest.fixture(scope="package")
+def contract_options(pool_options):
+    return pool_options | {"env": {"GREETING": "hello"}, "setup": "PREPARED = 'yes'"}
+
+
+@pytest.fixture(scope="package")
+def pool(target, contract_options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONTRACT_HOST_SECRET", "only-on-the-host")
+        with target.open_pool(dict(contract_options)) as pool:
+            yield pool
+
+
+@pytest.fixture(scope="package")
+def shared_session(pool):
+    with pool.lease() as session:
+        yield session
+
+
+@pytest.fixture
+async def async_pool(target, pool, contract_options):
+    async with target.open_async_pool(dict(contract_options)) as opened:
+        yield opened
