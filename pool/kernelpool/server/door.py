@@ -1,0 +1,86 @@
+"""What a door is, and what each needs to serve a request."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fastapi import FastAPI
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Scope
+
+from ..limits import MAX_CODE_BYTES
+from .problems import EXPECTED, Json, Problem, as_json, problem_of
+from .tenant import Tenant
+
+T = TypeVar("T")
+
+MAX_BODY = 4 * MAX_CODE_BYTES  # JSON's escapes make code longer
+TENANT = "kernelpool.tenant"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Door:
+    """One protocol's routes. The guard sends it the paths that it names, once they have passed.
+
+    Every door takes `Authorization: Bearer T` and `Authorization: token T`.
+    """
+
+    app: ASGIApp
+    paths: tuple[str, ...]  # "/a" is that path and all below it; "/" is only itself
+    token_query: str | None = None  # a query parameter that may carry the token
+    token_header: str | None = None  # a header that may, in lower case
+    # A credential of the door's own, asked when no token matched. Compare it in constant time.
+    credential: Callable[[HTTPConnection], Tenant | None] | None = None
+    max_body: Callable[[Scope], int] = lambda _: MAX_BODY
+    render: Callable[[Problem], Response] = as_json  # how its clients expect a refusal
+    # Entered before the first request, and left after the pool has closed.
+    lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+
+
+def new_api(render: Callable[[Problem], Response] = as_json, **options: Any) -> FastAPI:
+    """An app whose routes may let the pool's errors rise. Routes must be `async def`."""
+    defaults = {"openapi_url": None, "redirect_slashes": False, "default_response_class": Json}
+    api = FastAPI(docs_url=None, redoc_url=None, **defaults | options)
+
+    async def refuse(_: Request, error: Exception) -> Response:
+        return render(problem_of(error))
+
+    for kind in (*EXPECTED, Exception):  # the last is still raised afterwards, and so logged
+        api.add_exception_handler(kind, refuse)
+    return api
+
+
+def tenant_of(connection: HTTPConnection) -> Tenant:
+    tenant: Tenant = connection.scope[TENANT]
+    return tenant
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Await `work`, and cancel it if the client goes. Read the request's body before this.
+
+    Work that ends just as the client goes still returns, so the caller can give back a lease.
+    """
+    task = asyncio.create_task(work)
+    gone = False
+
+    async def watch() -> None:
+        nonlocal gone
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        gone = task.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if gone:
+            raise ClientDisconnect from None
+        raise
+    finally:
+        if not watcher.cancel() and not watcher.cancelled():
+            watcher.exception()  # a body over its limit, which nobody wanted to read

@@ -1,0 +1,178 @@
+"""The checks before every request and websocket: Host, Origin, token, and the body's size."""
+
+from __future__ import annotations
+
+import functools
+import ipaddress
+import logging
+import re
+import time
+from collections.abc import Sequence
+
+import anyio
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..limits import format_size
+from ..text import one_line
+from .door import TENANT, Door
+from .problems import RETRY_LATER, Json, Problem
+from .service import Service
+from .tenant import Tenant
+
+log = logging.getLogger("kernelpool.server")
+
+BODY_PATIENCE = 60.0  # seconds between two pieces of a body
+
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d{1,5})?", re.A)
+# Whatever a door sends, no browser sniffs it, keeps it, frames it, or runs it as a page.
+_SAFE_HEADERS = (
+    (b"x-content-type-options", b"nosniff"),
+    (b"cache-control", b"no-store"),
+    (b"referrer-policy", b"no-referrer"),
+    (b"content-security-policy", b"default-src 'none'; frame-ancestors 'none'; sandbox"),
+)
+
+
+class Guard:
+    """Plain ASGI, so that a request costs no task and no thread. The first door is the default."""
+
+    def __init__(self, service: Service, doors: Sequence[Door]) -> None:
+        self.doors = doors
+        self._service = service
+        self._paths = [(path, f"{path}/", door) for door in doors for path in door.paths]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status = time.monotonic(), 0
+
+        async def send_safely(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, headers = message["status"], list(message.get("headers", ()))
+                given = {name for name, _ in headers}
+                message["headers"] = headers + [h for h in _SAFE_HEADERS if h[0] not in given]
+            await send(message)
+
+        door = self._door_for(scope["path"])
+        try:
+            app = self._admit(scope, door)
+            if scope["type"] == "http":
+                receive = _bounded(scope, receive, door.max_body(scope))
+        except Problem as problem:
+            app, status = door.render(problem), problem.status_code
+        try:
+            await app(scope, receive, send_safely)
+        except Problem as problem:  # from `receive`, in an app that has no handler for it
+            if not status:
+                await door.render(problem)(scope, receive, send_safely)
+        finally:
+            _log_request(scope, status, time.monotonic() - started)
+
+    def _door_for(self, path: str) -> Door:
+        for own, below, door in self._paths:
+            if path == own or path.startswith(below):
+                return door
+        return self.doors[0]
+
+    def _admit(self, scope: Scope, door: Door) -> ASGIApp:
+        headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
+        self._check_site(headers.get(b"host", "").lower(), headers.get(b"origin"))
+        is_probe = scope["path"] == "/healthz" and scope["type"] == "http"
+        if not is_probe:
+            scope[TENANT] = self._authenticate(scope, headers, door)
+        if self._service.draining:
+            raise Problem(
+                503, "The service is stopping.", "closed", RETRY_LATER, reason="pool_closed"
+            )
+        return Json({"status": "ok"}) if is_probe else door.app
+
+    def _check_site(self, host: str, origin: str | None) -> None:
+        names = self._service.server_names
+        name = _name_in(host)
+        if name not in names and not _cannot_be_rebound(name):
+            raise Problem(
+                403,
+                f"The Host {one_line(host, 80)!r} is not this service's. "
+                "If it should be, start the service with --server-name.",
+            )
+        if origin is not None:
+            scheme, _, site = origin.lower().partition("://")
+            # A proxy may have rewritten Host, but then the operator has named the site.
+            is_ours = site == host or (_name_in(site) in names and ":" not in site)
+            if scheme not in ("http", "https", "ws", "wss") or not is_ours:
+                raise Problem(403, f"A page at {one_line(origin, 80)!r} may not use this service.")
+
+    def _authenticate(self, scope: Scope, headers: dict[bytes, str], door: Door) -> Tenant:
+        offers: list[str | None] = []
+        scheme, _, token = headers.get(b"authorization", "").partition(" ")
+        if scheme.lower() in ("bearer", "token"):
+            offers.append(token.strip())
+        if door.token_header:
+            offers.append(headers.get(door.token_header.encode()))
+        if door.token_query and scope["query_string"]:
+            offers.append(HTTPConnection(scope).query_params.get(door.token_query))
+        for offer in offers:
+            if offer and (tenant := self._service.tenant_for(offer)):
+                return tenant
+        if door.credential and (tenant := door.credential(HTTPConnection(scope))):
+            return tenant
+        what = "The token is wrong." if any(offers) else "A token is needed."
+        message = f"{what} Send the service's token as `Authorization: Bearer TOKEN`."
+        raise Problem(401, message, headers={"WWW-Authenticate": "Bearer"})
+
+
+def _name_in(authority: str) -> str:
+    match = _AUTHORITY.fullmatch(authority)
+    return match[1] or match[2] if match else ""
+
+
+@functools.lru_cache(64)
+def _cannot_be_rebound(name: str) -> bool:
+    """A hostile page reaches a private service by pointing its own name there. It has no say
+    over these."""
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name == "localhost"
+    return True
+
+
+def _bounded(scope: Scope, receive: Receive, most: int) -> Receive:
+    def check(size: int) -> None:
+        if size > most:
+            raise Problem(
+                413, f"The request's body is over this route's {format_size(most)} limit."
+            )
+
+    for name, value in scope["headers"]:
+        if name == b"content-length":
+            check(int(value))
+    seen, more = 0, True
+
+    async def bounded() -> Message:
+        nonlocal seen, more
+        if not more:
+            return await receive()
+        with anyio.move_on_after(BODY_PATIENCE):
+            message = await receive()
+            seen, more = seen + len(message.get("body", b"")), message.get("more_body", False)
+            check(seen)
+            return message
+        raise Problem(408, f"No more of the request's body came for {BODY_PATIENCE:g} s.")
+
+    return bounded
+
+
+def _log_request(scope: Scope, status: int, seconds: float) -> None:
+    level = logging.INFO if status >= 400 else logging.DEBUG
+    if log.isEnabledFor(level):
+        # The route's pattern, not the URL: a query can hold a token, and a path a user's words.
+        fields = {
+            "method": scope.get("method", "websocket"),
+            "route": getattr(scope.get("route"), "path", None),
+            "status": status or None,
+            "tenant": getattr(scope.get(TENANT), "id", None),
+            "client": (scope.get("client") or [None])[0],
+            "seconds": round(seconds, 4),
+        }
+        log.log(level, "request", extra={"fields": fields})

@@ -1,0 +1,84 @@
+"""Listening, and stopping in order."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+
+from .app import create_app
+from .door import MAX_BODY
+from .service import Service
+
+KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
+FAREWELL_SECONDS = 5  # for the last replies to be read
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address[:2], family=family)
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None) or 0
+        cause = os.strerror(code) if code > 0 else "no such host"
+        message = f"Cannot listen on {host}:{port}: {cause}. Give another --host or --port."
+        raise ValueError(message) from None
+    # Connections inherit it. Without it, a reply's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would cut websockets at once, and the cells that run through them
+
+
+@contextlib.asynccontextmanager
+async def serving(service: Service, listener: socket.socket) -> AsyncIterator[None]:
+    """Open the pool and serve it. Leaving closes the pool; `drain` first lets cells end."""
+    app = create_app(service)
+    config = uvicorn.Config(
+        app,
+        http="h11",  # it bounds a request's head, which comes before any token is seen
+        ws="websockets-sansio",
+        ws_max_size=MAX_BODY,
+        ws_per_message_deflate=False,
+        lifespan="off",
+        log_config=None,
+        log_level="warning",  # below that it logs URLs, which can hold a token
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=FAREWELL_SECONDS,
+    )
+    server = _Server(config)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(listener)
+        await stack.enter_async_context(service.pool)
+        for door in app.doors:
+            await stack.enter_async_context(door.lifespan())
+        running = asyncio.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            service.draining = True
+            # The pool goes first, so that whoever still waits on it gets a true answer.
+            await service.pool.close()
+            server.should_exit = True
+            await running
+
+
+async def drain(service: Service) -> None:
+    """Refuse new requests, and wait until no session has a call under way."""
+    service.draining = True
+    quiet = 0
+    while quiet < 2:  # twice: a request can be between its lease and its cell
+        await asyncio.sleep(0.05)
+        busy = any(session._expiry.calls for session in await service.pool.sessions())
+        quiet = 0 if busy else quiet + 1

@@ -1,0 +1,68 @@
+"""The real service on loopback, with a real pool, on a thread of the test's process."""
+
+import asyncio
+
+import httpx
+
+from kernelpool import AsyncPool
+from kernelpool.server.runner import listen, serving
+from kernelpool.server.service import Service
+from kernelpool.sync.portal import Portal
+
+TOKEN = "first-token-of-the-tests"
+OTHER_TOKEN = "second-token-of-the-tests"
+
+
+class Server:
+    """`with Server(**pool_options) as server:`; `server.http` is a client that has TOKEN."""
+
+    def __init__(self, tokens=(TOKEN, OTHER_TOKEN), server_names=(), port=0, **pool_options):
+        self.service = Service(AsyncPool(**pool_options), tokens, server_names)
+        self.token = self.service.made_token or tokens[0]
+        self._listener = listen("127.0.0.1", port)
+        self.port = self._listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = self.client(self.token)
+        self._portal = Portal()
+
+    def client(self, token=None):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+
+    def call(self, work):
+        """Run a coroutine function on the server's loop, as in `call(service.pool.stats)`."""
+        return self._portal.call(work)
+
+    def stats(self):
+        return self.call(self.service.pool.stats)
+
+    def __enter__(self):
+        try:
+            self.call(self._start)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exc_info):
+        self.close()
+
+    def close(self):
+        self.http.close()
+        self._portal.stop(self._stop)
+
+    async def _start(self):
+        # One task enters and leaves, as the doors' task groups demand.
+        async def serve():
+            async with serving(self.service, self._listener):
+                ready.set_result(None)
+                await self._stopping.wait()
+
+        ready, self._stopping = asyncio.Future(), asyncio.Event()
+        self._task = asyncio.create_task(serve())
+        done, _ = await asyncio.wait([ready, self._task], return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+
+    async def _stop(self):
+        self._stopping.set()
+        await asyncio.wait([self._task])
