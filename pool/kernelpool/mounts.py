@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import posixpath
 import stat
@@ -11,7 +12,9 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .spec import WORKSPACE
+from .spec import UID, WORKSPACE
+
+log = logging.getLogger("kernelpool")
 
 # Live views of the host, its secrets, and the storage of other containers.
 _SYSTEM_SOURCES = (
@@ -94,6 +97,13 @@ def _source(given: object) -> str:
         ) from None
     if reason:
         raise ValueError(f"Cannot mount {shown}: {reason}. {_NARROWER}")
+    # Only a warning: an ACL may let it in, and so does Docker Desktop's file sharing.
+    if sys.platform == "linux" and not folder.stat().st_mode & stat.S_IXOTH:
+        log.warning(
+            "Cells run as uid %d, which may be unable to read %s. Mend it with chmod -R o+rX.",
+            UID,
+            folder,
+        )
     return str(folder)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +32,7 @@ def alter(daemon: Daemon, monkeypatch: pytest.MonkeyPatch) -> Alter:
     async def altered(api: Api, method: str, path: str, *args: Any, **kwargs: Any) -> Any:
         response = await call(api, method, path, *args, **kwargs)
         if path in changes:
-            response.body = json.dumps(response.json() | changes[path]).encode()
+            response.data |= changes[path]
         return response
 
     monkeypatch.setattr(Api, "call", altered)
@@ -76,6 +75,11 @@ async def test_missing_wall_is_refused_until_it_is_waived(
     with pytest.raises(BackendError, match=f"walls: {wall}"):
         await open_backend(waive=WAIVABLE - {wall})
     assert await ask(await (await open_backend(waive=frozenset({wall}))).start(), "1") == 1
+
+
+async def test_gvisor_stands_in_for_seccomp(open_backend: Opener, alter: Alter) -> None:
+    alter("/info", {"SecurityOptions": []})
+    assert await ask(await (await open_backend(runtime="runsc")).start(), "1") == 1
 
 
 async def test_rootless_engine_without_cgroups_lacks_every_limit(

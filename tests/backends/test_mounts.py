@@ -69,6 +69,16 @@ def test_socket_or_fifo_at_any_depth_is_refused(home: Path) -> None:
         check_mounts({"data": "/data"})
 
 
+def test_folder_closed_to_others_gets_a_warning(
+    home: Path, caplog: pytest.LogCaptureFixture
+) -> None:
+    (home / "data").chmod(0o755)
+    (home / "other").chmod(0o700)
+    check_mounts({"data": "/a", "other": "/b"})
+    [warning] = caplog.messages
+    assert f"unable to read {home}/other" in warning
+
+
 def test_links_inside_are_not_followed(home: Path) -> None:
     os.mkfifo("other/pipe")
     (home / "data/out").symlink_to(home / "other")

@@ -122,7 +122,8 @@ class Daemon:
             monkeypatch.setenv(name, value)
 
     def containers(self) -> list[str]:
-        return [found["Id"] for found in self.client.containers(all=True)]
+        # After a crash, Docker 20.10 can go on listing, with no name, one that it has removed.
+        return [found["Id"] for found in self.client.containers(all=True) if found["Names"]]
 
     def load_default_image(self) -> str:
         with connect(MACHINE) as machine:

@@ -23,6 +23,7 @@ PING_SECONDS = 10.0
 CALL_SECONDS = 60.0
 
 _OLDEST_VERSION = (1, 41)
+_PING = "/_ping"
 
 
 class EngineLost(BackendError):
@@ -33,9 +34,12 @@ class Refusal(BackendError):
     """The daemon answered with an error."""
 
     def __init__(self, status: int, reason: str) -> None:
-        super().__init__(f"Docker refused: {reason}. Check `docker info` and the daemon's log.")
+        super().__init__(status, reason)  # so that it can be copied and pickled
         self.status = status
         self.reason = reason
+
+    def __str__(self) -> str:
+        return f"Docker refused: {self.reason}. Check `docker info` and the daemon's log."
 
 
 class Api:
@@ -63,15 +67,11 @@ class Api:
     async def call(
         self, method: str, path: str, query: Mapping[str, str] | None = None, body: object = None
     ) -> Response:
-        """A whole answer."""
+        """A whole answer, with its JSON in `data`."""
         return await self.while_alive(self._exchange(method, self._target(path, query), body))
 
     async def get(self, path: str, query: Mapping[str, str] | None = None) -> Any:
-        response = await self.call("GET", path, query)
-        try:
-            return response.json()
-        except ValueError as error:
-            raise BackendError(self.endpoint.explain(error)) from error
+        return (await self.call("GET", path, query)).data
 
     async def stream(
         self, method: str, path: str, query: Mapping[str, str], *, upgrade: bool = False
@@ -104,7 +104,7 @@ class Api:
                 return error
 
     async def _ping(self) -> Response:
-        task = asyncio.ensure_future(self._exchange("GET", "/_ping"))
+        task = asyncio.ensure_future(self._exchange("GET", _PING))
         try:
             # In slices, so that time in which our own loop was blocked is not held against it.
             for _ in range(10):
@@ -140,6 +140,8 @@ class Api:
                 link = None
                 return response
             await response.read_body()
+            if response.body and response.status < 300 and target != _PING:
+                response.data = json.loads(response.body)
         except (OSError, ValueError) as error:
             raise self._lost(error) from error
         finally:
@@ -169,7 +171,7 @@ def _abandon(task: asyncio.Future[Any]) -> None:
 
 def _reason(response: Response) -> str:
     try:
-        text = str(response.json()["message"])
+        text = str(json.loads(response.body)["message"])
     except (ValueError, LookupError, TypeError):
         text = response.body.decode(errors="replace")
     return " ".join(text.split())[:800].rstrip(".") or f"status {response.status}"

@@ -50,7 +50,7 @@ class DockerBackend:
             )
         self._spec = spec
         self._host = host = Host.from_info(await api.get("/info"), spec.runtime)
-        walls.require(host.lacks, spec)
+        walls.require(walls.lacking(host), spec)
         self._image = await provide_image(api, spec.image)
         facts = {
             "engine": f"Docker {host.version}",

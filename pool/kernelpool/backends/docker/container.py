@@ -49,9 +49,8 @@ class Container:
         self._fate = await self._events.watch(self._name)
         self._held_back = "CpuShares" in config["HostConfig"]
         response = await self._api.call("POST", "/containers/create", {"name": self._name}, config)
-        created = response.json()
-        self._id = created["Id"]
-        return list(created.get("Warnings") or ())
+        self._id = response.data["Id"]
+        return list(response.data.get("Warnings") or ())
 
     async def start(self) -> None:
         path = f"/containers/{self._id}"

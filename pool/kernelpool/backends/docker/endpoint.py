@@ -32,8 +32,8 @@ class Tls:
         )
 
     def context(self) -> ssl.SSLContext:
-        # Not create_default_context: from Python 3.13 it refuses the certificates that Docker's
-        # own guide makes, which the `docker` command takes.
+        # Not create_default_context: from Python 3.13 it is stricter about home-made certificates
+        # than the `docker` command is.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         if not self.verify:
             context.check_hostname = False

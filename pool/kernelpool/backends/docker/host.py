@@ -47,7 +47,7 @@ class Host:
         # Rootless Docker on cgroup v1 takes every limit, and applies none.
         cgroups = info.get("CgroupDriver") != "none"
         applies = {
-            "seccomp": gvisor or "seccomp" in security,
+            "seccomp": "seccomp" in security,
             "memory": cgroups and info.get("MemoryLimit"),
             "swap": cgroups and info.get("SwapLimit"),
             "cpu": cgroups and info.get("CpuCfsQuota") and info.get("CpuCfsPeriod"),

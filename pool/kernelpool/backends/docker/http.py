@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ class Response:
         self.status = 0
         self.headers: dict[str, str] = {}
         self.body = b""
+        self.data: Any = None
         self.unread = b""  # after an upgrade, the first bytes of the new protocol
 
     async def read_head(self) -> None:
@@ -50,9 +50,6 @@ class Response:
             yield self.unread
             while piece := await self.link.read():
                 yield piece
-
-    def json(self) -> Any:
-        return json.loads(self.body)
 
     async def _line(self) -> str:
         while b"\r\n" not in self.unread:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
@@ -20,9 +21,10 @@ async def sweep(api: Api) -> list[str]:
         "GET", "/containers/json", {"all": "1", "filters": json.dumps(filters)}
     )
     # The daemon's clock, since ours may differ.
-    now = parsedate_to_datetime(listing.headers["date"]).timestamp()
+    date = listing.headers.get("date")
+    now = parsedate_to_datetime(date).timestamp() if date else time.time()
     removed = []
-    for container in listing.json():
+    for container in listing.data:
         if now - container["Created"] >= GRACE_SECONDS:
             # Without force, the daemon refuses if it has started since, or is being removed.
             with suppress(Refusal):

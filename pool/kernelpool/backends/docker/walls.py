@@ -45,6 +45,11 @@ def require(missing: Iterable[str], spec: Spec) -> None:
         )
 
 
+def lacking(host: Host) -> frozenset[str]:
+    # Under gVisor a cell's system calls never reach the host's kernel, which is seccomp's equal.
+    return host.lacks - {"seccomp"} if host.gvisor else host.lacks
+
+
 def dropped_walls(warnings: Iterable[str]) -> set[str]:
     """The walls that the daemon's warnings on `create` say it has left out."""
     found = (
@@ -59,7 +64,7 @@ def container_config(
 ) -> dict[str, Any]:
     """The body of a `create` request."""
     security = ["no-new-privileges"]
-    if "seccomp" not in host.lacks and not host.gvisor:
+    if "seccomp" not in host.lacks:
         security.append(f"seccomp={seccomp_profile()}")
     if apparmor:
         security.append(f"apparmor={APPARMOR_NAME}")
@@ -137,7 +142,7 @@ def _tmpfs(spec: Spec, host: Host, image: Image) -> dict[str, str]:
 def _tmpfs_options(folder: Tmpfs, host: Host) -> str:
     options = ["rw", "exec" if folder.executable else "noexec", "nosuid", "nodev"]
     options += [f"size={folder.size}", f"uid={UID}", f"gid={UID}", "mode=755"]
-    if not host.gvisor:
+    if not host.gvisor:  # its tmpfs has no such cap, so there only memory bounds the count
         options.append(f"nr_inodes={folder.inodes}")
     return ",".join(options)
 
