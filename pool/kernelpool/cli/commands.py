@@ -9,5 +9,8 @@ code with `raise typer.Exit(code)`. It takes the pool's settings as settings.py 
 """
 
 COMMANDS: list[tuple[str, str]] = [
+    ("demo", "demo:demo"),
+    ("run", "run:run"),
+    ("image", "image:app"),
     ("prune", "prune:prune"),
 ]

@@ -1,0 +1,42 @@
+"""kernelpool image"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(help="Build the image that sandboxes run.")
+
+
+@app.command()
+def build(
+    packages: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="PKG", help="A package to add, as for pip. Repeatable."),
+    ] = None,
+    requirements: Annotated[
+        list[Path] | None,
+        typer.Option("-r", "--requirement", metavar="FILE", help="A file of them. Repeatable."),
+    ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option("--base", metavar="IMAGE", help="An image with Python 3.10+, or host."),
+    ] = None,
+    tag: Annotated[
+        str | None, typer.Option("--tag", metavar="NAME", help="A name of your own for the image.")
+    ] = None,
+) -> None:
+    """Build the default image, or one with more packages, and print its tag."""
+    from ..backends.docker import connect
+    from ..image import build_image
+    from .errors import say
+
+    with connect() as client:
+        built = build_image(
+            client, packages=packages or (), requirements=requirements or (), base=base, tag=tag
+        )
+    print(built, flush=True)
+    if packages or requirements or base:
+        say(f'Use it with --image {built}, or Pool(image="{built}").')
