@@ -11,6 +11,10 @@ code with `raise typer.Exit(code)`. It takes the pool's settings as settings.py 
 COMMANDS: list[tuple[str, str]] = [
     ("demo", "demo:demo"),
     ("run", "run:run"),
+    ("shell", "shell:shell"),
+    ("kernelspec", "kernelspec:app"),
     ("image", "image:app"),
+    ("verify", "verify:verify"),
+    ("apparmor", "apparmor:apparmor"),
     ("prune", "prune:prune"),
 ]

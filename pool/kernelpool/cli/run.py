@@ -27,7 +27,8 @@ from .terminal import Printer
 def run(
     settings: Chosen,
     file: Annotated[
-        str | None, typer.Argument(metavar="FILE", help="A script, or - for standard input.")
+        str | None,
+        typer.Argument(metavar="FILE", help="A script, a notebook, or - for standard input."),
     ] = None,
     code: Annotated[
         str | None, typer.Option("-c", metavar="CODE", help="Code to run, in place of a file.")
@@ -49,6 +50,10 @@ def run(
         raise ValueError("Give one thing to run: a FILE, -c CODE, or - for standard input.")
     script = Path(file) if file not in (None, "-") else None
     _check_inputs(inputs or [])
+    if script and script.suffix.lower() == ".ipynb":
+        from .notebook import run_notebook
+
+        raise typer.Exit(run_notebook(script, inputs or [], output, as_json, settings.pool))
     if code is None:
         code = decode(read_bounded(script), str(script or "Standard input"))
     check_code(code)

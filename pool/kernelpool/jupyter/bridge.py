@@ -62,16 +62,26 @@ class _Request:
 
 
 class Bridge:
-    """`input_seconds` is how long one cell may wait at `input()`, on top of its deadline."""
+    """`input_seconds` is how long one cell may wait at `input()`, on top of its deadline.
+
+    A `managed` bridge is a process that Jupyter watches. It closes when asked to restart, and
+    leaves the news of its end to the manager, which knows whether another will follow.
+    """
 
     def __init__(
-        self, session: AsyncSession, publish: Send, *, input_seconds: float = INPUT_SECONDS
+        self,
+        session: AsyncSession,
+        publish: Send,
+        *,
+        input_seconds: float = INPUT_SECONDS,
+        managed: bool = False,
     ) -> None:
         self.session = session
         self.state = "starting"
         self.last_activity = datetime.now(timezone.utc)
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._publish = publish
+        self._managed = managed
         self._id = str(uuid.uuid4())
         self._serials = itertools.count()
         self._performer = Performer(session, input_seconds)
@@ -81,6 +91,7 @@ class Bridge:
         self._turn = asyncio.Lock()
         self._last_cell: dict[str, Any] = {}  # output between cells goes under it
         self._tasks = Tasks()
+        self._restart: asyncio.Task[None] | None = None
         self._worker = self._tasks.spawn(self._work())
         session._listen(self._on_background)
 
@@ -112,7 +123,7 @@ class Bridge:
         self._abort_queue()
         self._performer.halt()
         async with self._turn:
-            self._status("restarting", {})
+            self.state = "restarting"  # not published: JupyterLab would report a death
             try:
                 await self._performer.reset()
             finally:
@@ -131,7 +142,9 @@ class Bridge:
         self._worker.cancel()
         while self._queue:
             self._answer_at_once(self._queue.popleft(), {"status": "aborted"})
-        self._status("dead", {})
+        if not self._managed:
+            self._status("dead", {})
+        self.state = "dead"
         resolve(self.closed, None)
 
     # Control
@@ -143,8 +156,10 @@ class Bridge:
             content = {"status": "ok", "restart": restart}
             self._answer_at_once(request, content)
             self._broadcast(request.header, Message("shutdown_reply", content))
-            if self.state != "restarting" or not restart:
-                self._tasks.spawn(self.restart() if restart else self.close())
+            if self._managed or not restart:
+                self._tasks.spawn(self.close())
+            elif not self._restart or self._restart.done():
+                self._restart = self._tasks.spawn(self.restart())
         elif kind == "interrupt_request":
             self.interrupt()
             self._answer_at_once(request, {"status": "ok"})
@@ -220,6 +235,10 @@ class Bridge:
             self._broadcast(self._last_cell, output)
 
     # Messages that go out
+
+    def welcome(self, topic: str) -> None:
+        """Tell a new subscriber to iopub that it will miss nothing from here on."""
+        self._broadcast({}, Message("iopub_welcome", {"subscription": topic}))
 
     def _answer(self, request: _Request, content: Content) -> None:
         name, _, suffix = request.message.type.rpartition("_")

@@ -16,6 +16,7 @@ from .screen import Content
 
 Emit = Callable[[Message], None]
 
+FAREWELLS = ("exit", "quit", "exit()", "quit()")
 _ERROR_NAMES = {
     "timeout": "Timeout",
     "oom": "OutOfMemory",
@@ -76,7 +77,7 @@ class Performer:
         """The reply's content. `emit` gets what goes on iopub, and each `input_request`."""
         kind = request.type
         if kind == "execute_request":
-            return await self._execute(request.content, emit)
+            return (await self.execute(request.content, emit))[1]
         if kind == "kernel_info_request":
             return self.info
         if kind == "history_request":
@@ -96,14 +97,16 @@ class Performer:
         await self._session._request(cell)
         return cell.reply
 
-    async def _execute(self, content: Content, emit: Emit) -> Content:
+    async def execute(self, content: Content, emit: Emit) -> tuple[Result, Content]:
         if not isinstance(content.get("code"), str):
             raise ValueError("An execute_request needs `code`, as text.")
         code, silent = check_code(content["code"]), bool(content.get("silent"))
         stored = not silent and bool(content.get("store_history", True)) and bool(code.strip())
         expressions = content.get("user_expressions")
+        # In a sandbox exit() ends only the cell, so the wish to leave a console is read here.
+        leaving = code.strip() in FAREWELLS and bool(content.get("allow_stdin"))
         options = {
-            "code": code,
+            "code": "exit()" if leaving else code,
             "silent": silent,
             "store_history": stored,
             "user_expressions": expressions if isinstance(expressions, dict) else {},
@@ -116,6 +119,8 @@ class Performer:
             _warn(emit, self._untold)
             self._untold = ""
         result, reply = await self._run(Message("execute_request", options), emit)
+        if leaving:
+            reply["payload"] = [{"source": "ask_exit", "keepkernel": False}]
         if stored:
             self._history.add(self.count, code, result.value)
         if silent:
@@ -124,7 +129,7 @@ class Performer:
             emit(Message("error", screen.published("error", reply) or {}))
         else:
             _warn(emit, result.notice)
-        return reply
+        return result, reply
 
     async def _run(self, request: Message, emit: Emit) -> tuple[Result, Content]:
         may_ask = request.type == "execute_request" and request.content["allow_stdin"]

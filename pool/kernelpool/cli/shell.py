@@ -1,0 +1,75 @@
+"""kernelpool shell"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..kernel import Message
+from ..kernel.transcript import Transcript
+from .run import _check_inputs, exit_code
+from .settings import LEASES, Chosen, takes_settings
+from .single import single_session
+from .terminal import Printer
+
+if TYPE_CHECKING:
+    from ..jupyter.driver import Driver
+    from ..jupyter.prompt import Keyboard, Pipe
+
+
+@takes_settings(without=[LEASES, "store", "store_size", "store_expiry"])
+def shell(
+    settings: Chosen,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--input", metavar="PATH", help="A file or folder to copy in, by name. Repeatable."
+        ),
+    ] = None,
+) -> None:
+    """Open an interactive prompt in a sandbox.
+
+    Unless the settings say otherwise, a cell may run for an hour and is then interrupted.
+    """
+    from ..jupyter.driver import Driver
+    from ..jupyter.kernelspec import DEFAULTS
+    from ..jupyter.prompt import Keyboard, Pipe
+
+    _check_inputs(inputs or [])
+    with single_session(DEFAULTS | settings.pool) as session:
+        for path in inputs or []:
+            session.files.upload(path)
+        driver = Driver(session)
+        if sys.stdin and sys.stdin.isatty():
+            print(driver.kernel_info()["banner"] + "Ctrl-C stops a cell. Ctrl-D leaves.\n")
+            _converse(driver, Keyboard(driver))
+        else:
+            raise typer.Exit(_converse(driver, Pipe(driver)))
+
+
+def _converse(driver: Driver, source: Keyboard | Pipe) -> int:
+    """Run cells until there are no more, and give the exit code of the last."""
+    from ..jupyter.performer import FAREWELLS
+
+    printer, code = Printer(), 0
+    while (cell := source.cell()) is not None and cell.strip() not in FAREWELLS:
+        if not cell.strip():
+            continue
+        transcript = Transcript(printer)
+
+        def show(message: Message, transcript: Transcript = transcript) -> None:
+            if message.type == "stream":
+                transcript.add_text(message.content["name"], message.content["text"])
+            else:
+                transcript.add_message(message.type, message.content)
+
+        result, reply = driver.execute(cell, show, source.answer)
+        transcript.add_reply(reply)
+        code = exit_code(result)
+        printer._end_line("stderr")
+        if driver.interrupted and not source.interactive:
+            raise KeyboardInterrupt
+    return code

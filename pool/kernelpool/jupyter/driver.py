@@ -1,0 +1,77 @@
+"""A blocking face on the performer, for commands that run cells from the main thread."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from ..kernel import Message
+from ..result import Result
+from ..sync import Session
+from .kernelspec import INPUT_SECONDS
+from .performer import Emit, Performer
+from .screen import Content
+
+END_OF_INPUT = "\x04"  # ipykernel raises EOFError for this answer
+
+_Outcome = tuple[Result, Content]
+_Events = SimpleQueue[Message | asyncio.Task[_Outcome]]
+_HINT_SECONDS = 2.0
+_HINT = "\n[kernelpool] The cell has not stopped. Press Ctrl-C again to kill it.\n"
+
+
+class Driver:
+    def __init__(self, session: Session) -> None:
+        self._portal = session._portal
+        self._performer = Performer(session._core, INPUT_SECONDS)
+        self.interrupted = False  # Ctrl-C came during the last cell
+
+    @property
+    def count(self) -> int:
+        return self._performer.count
+
+    def kernel_info(self) -> Content:
+        self._portal.call(self._performer.introduce)
+        return self._performer.info
+
+    def ask(self, kind: str, **content: object) -> Content:
+        request = Message(f"{kind}_request", content)
+        return self._portal.call(lambda: self._performer.perform(request, lambda _: None))
+
+    def execute(
+        self, code: str, show: Emit, read: Callable[[Content], str] | None = None
+    ) -> _Outcome:
+        """`show` and `read` run on this thread. Ctrl-C interrupts, and a second one kills."""
+        performer, post = self._performer, self._portal.post
+        events: _Events = SimpleQueue()  # bounded by the caps on one cell's output
+
+        def start() -> None:
+            work = performer.execute({"code": code, "allow_stdin": bool(read)}, events.put)
+            self._running = asyncio.get_running_loop().create_task(work)
+            self._running.add_done_callback(events.put)
+
+        self.interrupted = False
+        post(start)
+        while True:
+            try:
+                event = events.get()
+                if not isinstance(event, Message):
+                    return event.result()
+                if event.type != "input_request":
+                    show(event)
+                elif read:
+                    post(performer.answer, read(event.content))
+            except KeyboardInterrupt:
+                post(self._stop, events, self.interrupted)
+                self.interrupted = True
+
+    def _stop(self, events: _Events, again: bool) -> None:
+        if self._running.done():
+            events.put(self._running)  # Ctrl-C may have come just as it was taken off the queue
+        elif again:
+            self._performer.halt()
+        else:
+            self._performer.interrupt()
+            hint = Message("stream", {"name": "stderr", "text": _HINT})
+            asyncio.get_running_loop().call_later(_HINT_SECONDS, events.put, hint)

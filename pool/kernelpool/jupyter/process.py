@@ -1,0 +1,90 @@
+"""The process that Jupyter takes for the kernel. It runs no cell: it relays to one sandbox."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from ..config import Options
+from ..pool import AsyncPool
+from ..text import one_line
+from . import kernelspec
+from .bridge import Bridge
+from .provisioner import READY
+from .sockets import Sockets
+
+_WATCH_SECONDS = 0.5
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("kernelpool kernel", allow_abbrev=False)
+    parser.add_argument("connection", type=Path)
+    parser.add_argument("settings", type=Path)
+    parser.add_argument("--report-to", type=int)
+    arguments, _ = parser.parse_known_args()  # clients add flags that are meant for ipykernel
+
+    def report(text: str) -> None:
+        fd, arguments.report_to = arguments.report_to, None
+        if fd is not None:
+            with contextlib.suppress(OSError), open(fd, "w", encoding="utf-8") as pipe:
+                print(text, file=pipe)
+        elif text != READY:
+            print(f"kernelpool: {text}", file=sys.stderr)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        asyncio.run(
+            _live(arguments.connection, kernelspec.load_options(arguments.settings), report)
+        )
+    except Exception as error:
+        report(one_line(str(error), 2000))
+        return 1
+    return 0
+
+
+async def _live(connection: Path, options: Options, report: Callable[[str], None]) -> None:
+    # Bound first: the ports were free when Jupyter chose them, and a sandbox takes a while.
+    with contextlib.closing(Sockets(json.loads(connection.read_bytes()))) as sockets:
+        serving = asyncio.create_task(_serve(sockets, options, report))
+        watching = asyncio.create_task(_until_orphaned())
+        watching.add_done_callback(lambda _: serving.cancel())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await serving
+
+
+async def _serve(sockets: Sockets, options: Options, report: Callable[[str], None]) -> None:
+    alone: Options = {"warm": 1, "idle_timeout": None}
+    async with AsyncPool(**options | alone) as pool:
+        pool._stock.warm = 0  # a spare for each open notebook would double their memory
+        session = await pool.lease()
+        bridge = Bridge(
+            session, sockets.publish, input_seconds=kernelspec.INPUT_SECONDS, managed=True
+        )
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, bridge.interrupt)
+        relaying = asyncio.create_task(sockets.serve(bridge))
+        report(READY)
+        try:
+            await asyncio.wait([relaying, bridge.closed], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            relaying.cancel()
+        if relaying.done():
+            relaying.result()
+
+
+async def _until_orphaned() -> None:
+    """Jupyter names itself, as it may have died before this process first looked."""
+    parent = os.getppid()
+    jupyter = int(os.environ.get("JPY_PARENT_PID") or parent)
+    with contextlib.suppress(ProcessLookupError):
+        while os.getppid() == parent:
+            with contextlib.suppress(PermissionError):
+                os.kill(jupyter, 0)
+            await asyncio.sleep(_WATCH_SECONDS)

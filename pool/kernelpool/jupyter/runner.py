@@ -1,0 +1,63 @@
+"""Runs a notebook's cells, and puts their outputs in it."""
+
+from __future__ import annotations
+
+import re
+
+import nbformat
+from nbformat import NotebookNode
+
+from ..kernel import Message
+from ..kernel.transcript import Transcript
+from ..result import Result
+from .driver import Driver
+from .ipynb import tags
+
+
+def runnable(notebook: NotebookNode) -> list[NotebookNode]:
+    return [
+        cell
+        for cell in notebook.cells
+        if cell.cell_type == "code" and cell.source.strip() and "skip-execution" not in tags(cell)
+    ]
+
+
+def passed(cell: NotebookNode, result: Result) -> bool:
+    """The tag allows an exception. After a death, the cells that follow would lack their state."""
+    return result.ok or (result.status == "error" and "raises-exception" in tags(cell))
+
+
+class Runner:
+    def __init__(self, notebook: NotebookNode, driver: Driver) -> None:
+        self._driver = driver
+        self._transcripts: list[tuple[NotebookNode, Transcript]] = []
+        self._displays: dict[str, Transcript] = {}  # a later cell may update an earlier one's
+        language = driver.kernel_info()["language_info"]
+        notebook.metadata.language_info = nbformat.from_dict(language)
+        notebook.metadata.pop("widgets", None)  # the state of outputs that are gone
+
+    def run(self, cell: NotebookNode) -> Result:
+        transcript = Transcript()
+        self._transcripts.append((cell, transcript))
+        result, reply = self._driver.execute(re.sub("\r\n?", "\n", cell.source), self._record)
+        transcript.add_reply(reply)
+        cell.execution_count = self._driver.count
+        return result
+
+    def fill(self) -> None:
+        """Put into the notebook all that has been shown so far."""
+        for cell, transcript in self._transcripts:
+            cell.outputs = nbformat.from_dict(transcript.outputs())
+
+    def _record(self, message: Message) -> None:
+        kind, content = message.type, message.content
+        transcript = self._transcripts[-1][1]
+        display = content.get("transient", {}).get("display_id")
+        if kind == "stream":
+            transcript.add_text(content["name"], content["text"])
+        elif kind == "update_display_data":
+            self._displays.get(display, transcript).add_message(kind, content)
+        else:
+            transcript.add_message(kind, content)
+            if display:
+                self._displays[display] = transcript
