@@ -1,0 +1,57 @@
+# Each target does its own set-up, in .venv. It needs Python 3.10+ and Docker.
+
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help demo test lint bench soak fuzz test-cgroup2 test-tools
+
+help:  ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+
+demo: .venv/.package  ## Run the demo
+	@$(BIN)/kernelpool demo
+
+test: test-tools  ## Run the tests
+	$(BIN)/python -m pytest -n 3 --dist loadfile
+
+lint: .venv/.dev  ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev  ## Run the benchmarks
+	$(BIN)/python -m benchmarks
+
+soak: .venv/.dev  ## Run a long mixed load, and look for leaks
+	$(BIN)/python tests/slow/soak.py
+
+fuzz: .venv/.dev  ## Fuzz what the host reads from a sandbox
+	$(BIN)/python tests/slow/fuzz_frames.py
+
+test-cgroup2: .venv/.dev  ## Run the tests of the limits on cgroup v2
+	tests/slow/cgroup2/run
+
+test-tools: .venv/.dev
+	scripts/install-test-tools
+
+.venv/.made:
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null || { \
+	  echo "$(PYTHON) is missing or older than 3.10. Name another: make PYTHON=python3.12" >&2; \
+	  exit 1; }
+	@"$(PYTHON)" -c 'import ensurepip, venv' 2>/dev/null || { \
+	  echo "$(PYTHON) cannot make a virtual environment." \
+	    "On Debian or Ubuntu: sudo apt install python3-venv" >&2; \
+	  exit 1; }
+	$(BIN)/python -m pip --version >/dev/null 2>&1 || "$(PYTHON)" -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check "pip>=25.1"
+	@touch $@
+
+.venv/.package: pyproject.toml .venv/.made
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e .
+	@touch $@
+
+.venv/.dev: pyproject.toml .venv/.made
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e . --group dev
+	@touch $@ .venv/.package
