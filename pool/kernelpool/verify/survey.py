@@ -1,0 +1,118 @@
+"""Opens a pool with the user's settings, and runs every check on it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import secrets
+from collections.abc import Callable, Iterator
+
+from ..backends.profiles import APPARMOR_NAME
+from ..config import Options
+from ..limits import MIB, Limits
+from ..sync import Pool
+from ..text import one_line
+from . import isolation, privileges, resources
+from .report import Finding, Report, Verdict
+from .subject import PROBE_SECONDS, Subject, Unproven
+
+Check = Callable[[Subject], Verdict]
+
+#: A wall that `waive` can name has that name here. From "leases" on, the shared lease is gone.
+CHECKS: dict[str, Check] = {
+    "network": isolation.network,
+    "read-only root": isolation.read_only_root,
+    "read-only home": isolation.read_only_home,
+    "noexec /tmp": isolation.noexec_tmp,
+    "uid": privileges.user,
+    "setuid": privileges.setuid,
+    "capabilities": privileges.capabilities,
+    "seccomp": privileges.seccomp,
+    "host variables": isolation.host_variables,
+    "open files": resources.open_files,
+    "disk": resources.disk,
+    "processes": resources.processes,
+    "cpu": resources.cpu,
+    "leases": isolation.leases,
+    "deadline": resources.deadline,
+    "memory": resources.memory,
+    "swap": resources.swap,
+}
+
+# What an answer of the wrong shape raises in a check.
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
+
+
+def verify(options: Options, on_check: Callable[[str], object] = lambda wall: None) -> Report:
+    with _canary() as canary, Pool(**_for_testing(options)) as pool:
+        subject = Subject(pool, canary)
+        host = _host(subject)
+        walls = []
+        for wall, check in CHECKS.items():
+            on_check(wall)
+            walls.append(_find(subject, wall, check))
+    return Report(walls, host, list(_advice(host)))
+
+
+def _for_testing(options: Options) -> Options:
+    """The user's settings, but for those that are no wall and could get in a check's way."""
+    limits = options.get("limits") or Limits()
+    return {
+        **options,
+        "warm": 1,
+        "max_sessions": 3,
+        "lease_timeout": PROBE_SECONDS,
+        "idle_timeout": None,
+        "max_lifetime": None,
+        "limits": dataclasses.replace(limits, output=MIB),
+    }
+
+
+@contextlib.contextmanager
+def _canary() -> Iterator[str]:
+    name = f"CANARY_{secrets.token_hex(4).upper()}"
+    os.environ[name] = secrets.token_hex(8)
+    try:
+        yield name
+    finally:
+        del os.environ[name]
+
+
+def _find(subject: Subject, wall: str, check: Check) -> Finding:
+    try:
+        state, evidence = check(subject)
+    except Unproven as why:
+        state, evidence = "unproven", str(why)
+    except _MALFORMED as error:
+        state, evidence = "unproven", f"the sandbox's answer made no sense: {error!r}"
+    if wall in subject.spec.waive:
+        if state == "holds":
+            evidence = f"waived, but {evidence}"
+        else:
+            state = "waived"
+    return Finding(wall, state, one_line(evidence, 300))
+
+
+def _host(subject: Subject) -> dict[str, str]:
+    """What the engine says of itself, and what a sandbox sees of it."""
+    facts = dict(subject.engine.facts)
+    with contextlib.suppress(Unproven, *_MALFORMED):
+        seen = subject.surroundings
+        facts["gvisor"] = "yes" if seen["gvisor"] else "no"
+        if not seen["gvisor"]:
+            facts["kernel"] = seen["kernel"]
+        if seen["apparmor"].startswith(f"{APPARMOR_NAME} ("):  # with its mode
+            facts["apparmor"] = seen["apparmor"]
+    return {name: one_line(str(value)) for name, value in facts.items()}
+
+
+def _advice(host: dict[str, str]) -> Iterator[str]:
+    if host.get("gvisor") == "yes":
+        return
+    apparmor = host.get("apparmor", "none")
+    if apparmor not in ("none", APPARMOR_NAME, f"{APPARMOR_NAME} (enforce)"):
+        yield "This host has AppArmor. `kernelpool apparmor --help` tells how to load the profile."
+    if host.get("user namespace") == "none":
+        yield "With userns-remap or a rootless engine, a sandbox's root would not be the host's."
+    yield "Sandboxes share the host's kernel. With gVisor (--runtime runsc) they would not."
