@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import KernelPoolError
+from ..errors import KernelPoolError, LimitExceeded
 from ..text import one_line
 
 USAGE = 2  # the arguments, the settings, or a file that they name
@@ -14,12 +15,18 @@ FAILURE = 125  # the pool itself, as with `docker run` and `timeout`
 INTERRUPTED = 130
 BROKEN_PIPE = 141
 
-_MENDS: dict[type[OSError], str] = {
-    FileNotFoundError: "Check the path.",
-    NotADirectoryError: "Check the path.",
-    IsADirectoryError: "Name a file.",
-    FileExistsError: "Choose another path.",
-    PermissionError: "Check the path and its permissions.",
+# What a path in the arguments can cause. Any other OSError is not the user's doing.
+_MENDS: dict[int | None, str] = {
+    errno.ENOENT: "Check the path.",
+    errno.ENOTDIR: "Check the path.",
+    errno.ENAMETOOLONG: "Check the path.",
+    errno.EISDIR: "Name a file.",
+    errno.EEXIST: "Choose another path.",
+    errno.EROFS: "Choose another path.",
+    errno.EACCES: "Check the path and its permissions.",
+    errno.EPERM: "Check the path and its permissions.",
+    errno.ELOOP: "",
+    errno.EINVAL: "",
 }
 
 
@@ -40,15 +47,15 @@ def _explain(error: Exception) -> tuple[str, int]:
     if hasattr(error, "format_message"):
         command = getattr(getattr(error, "ctx", None), "command_path", "kernelpool")
         return f"{_sentence(error.format_message())} See `{command} --help`.", USAGE
-    if isinstance(error, KernelPoolError):
+    if isinstance(error, KernelPoolError) and not isinstance(error, LimitExceeded):
         return str(error), FAILURE
-    if isinstance(error, ValueError):
+    if isinstance(error, ValueError | LimitExceeded):
         return str(error), USAGE
     if isinstance(error, OSError):
         place = f"{error.filename}: " if error.filename else ""
-        mend = _MENDS.get(type(error), "")
+        mend = _MENDS.get(error.errno, "")
         cause = _sentence(error.strerror or str(error))
-        return f"{place}{cause} {mend}", USAGE if mend else FAILURE
+        return f"{place}{cause} {mend}", USAGE if error.errno in _MENDS else FAILURE
     cause = _sentence(f"{type(error).__name__}: {error}")
     return f"Unexpected {cause} Set KERNELPOOL_DEBUG=1 to see the traceback.", FAILURE
 

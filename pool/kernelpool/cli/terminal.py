@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 
-from ..result import Output, Result, _output_text
+from ..result import Output, Result
 from ..text import without_escapes
 from .errors import say
 
@@ -28,8 +28,9 @@ class Printer:
             self._write(name, text)
         elif output["output_type"] == "error":
             self._write_lines("stderr", _error_text(output))
-        else:
-            self._write_lines("stdout", _output_text(output))
+        elif output["data"]:
+            alone = Result(status="ok", exit_code=0, outputs=[output])
+            self._write_lines("stdout", alone.to_text(max_chars=2**30))
 
     def finish(self, result: Result) -> None:
         """After the cell: its notice, if it has one."""

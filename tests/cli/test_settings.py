@@ -1,0 +1,127 @@
+"""How a command gets its settings, through a command that only records them."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from kernelpool import Limits
+from kernelpool.cli import kinds, settings
+from kernelpool.cli.settings import LEASES, POOL_SETTINGS, Chosen, Setting, takes_settings
+from kernelpool.config import Options
+
+
+@pytest.fixture
+def choose(cli, monkeypatch):
+    monkeypatch.setattr(settings, "_known", set(settings._known))
+
+    def choose(*flags, toml=None, without=(), **variables):
+        app, seen = typer.Typer(), []
+        own = [Setting("door", kinds.INTEGER, "", default=8), Setting("lit", kinds.SWITCH, "")]
+
+        @app.command()
+        @takes_settings(without=without, own=own)
+        def record(settings: Chosen):
+            seen.append(settings)
+
+        if toml is not None:
+            Path("conf").mkdir(exist_ok=True)
+            Path("conf/k.toml").write_bytes(toml if isinstance(toml, bytes) else toml.encode())
+            flags = ("--config", "conf/k.toml", *flags)
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(f"KERNELPOOL_{name}", value)
+            typer.main.get_command(app).main(list(flags), standalone_mode=False)
+        return seen[0]
+
+    return choose
+
+
+def test_every_argument_of_pool_and_limits_is_a_setting_and_is_documented():
+    names = {setting.name for setting in POOL_SETTINGS}
+    arguments = {*Options.__annotations__, *inspect.signature(Limits).parameters} - {"limits"}
+    assert names == arguments
+    manual = Path(__file__).parents[2].joinpath("docs/cli.md").read_text()
+    assert names - set(re.findall(r"`(\w+)`", manual)) == set()
+
+
+def test_variables_beat_the_file_and_flags_beat_both(choose):
+    toml = "warm = 1\ntimeout = 1\ndoor = 1\nlit = true\n[limits]\npids = 21\ncpus = 1"
+    chosen = choose("--door=3", "--cpus=3", "--no-lit", toml=toml, TIMEOUT="2", DOOR="2", CPUS="2")
+    assert chosen.pool == {"warm": 1, "timeout": 2, "limits": Limits(pids=21, cpus=3)}
+    assert (chosen["door"], chosen["lit"]) == (3, False)
+
+
+def test_only_what_was_given_is_passed_on_and_no_file_is_read_unasked(choose):
+    Path("kernelpool.toml").write_text("warm = 9")
+    chosen = choose(WARM="", CONFIG="kernelpool.toml", PORT_8000_TCP="tcp://x", SERVICE_HOST="x")
+    assert (chosen.pool, chosen["door"]) == ({}, 8)
+
+
+def test_a_command_passes_over_settings_that_it_left_out_and_has_no_flag_for_them(choose):
+    assert choose(toml="warm = 1", MAX_WAITING="1", without=[LEASES]).pool == {}
+    with pytest.raises(Exception, match="No such option"):
+        choose("--warm", "1", without=["warm"])
+
+
+def test_values_as_people_type_them(choose, monkeypatch):
+    monkeypatch.setenv("MINE", "s=e,cret")
+    chosen = choose(
+        *("--timeout", "2m", "--idle-timeout", "None", "--max-output", "2 MB"),
+        *("--preload", "json, csv", "--preload", "re", "--env", "A=1,2", "--env", "MINE"),
+        *("--mounts", "./data:/data:ro"),
+        WAIVE="none",
+    )
+    assert chosen.pool == {
+        "timeout": 120,
+        "idle_timeout": None,
+        "limits": Limits(output="2m"),
+        "preload": ["json", "csv", "re"],
+        "env": {"A": "1,2", "MINE": "s=e,cret"},
+        "mounts": {"data": "/data"},
+        "waive": [],
+    }
+    assert choose(ENV='A=1, "B=2,3"').pool == {"env": {"A": "1", "B": "2,3"}}
+    assert choose(toml="preload = []").pool == {"preload": []}
+
+
+def test_paths_in_the_file_start_at_its_folder(choose, tmp_path):
+    mounts = choose(toml='[mounts]\ntmp = "/data"').pool["mounts"]
+    assert mounts == {str(tmp_path / "conf/tmp"): "/data"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(choose, encoding):
+    toml = 'warm = 1\r\nsetup = """\r\né = 1\r\n"""\r\n'.encode(encoding)
+    assert choose(toml=toml).pool == {"warm": 1, "setup": "é = 1\n"}
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"toml": "memroy = 1"}, "k.toml: 'memroy' is not a setting. Did you mean 'memory'?"),
+        ({"toml": "idle-timeout = 1"}, "Did you mean 'idle_timeout'?"),
+        ({"toml": "[limits]\ncpu = 1"}, "Did you mean 'cpus'?"),
+        ({"toml": "[pool]\nwarm = 1"}, "Remove the line [pool]"),
+        ({"toml": "pids = 20\n[limits]\npids = 30"}, "pids is set twice"),
+        ({"toml": "[env]\nA = '1'\nmemory = '200m'"}, "memory is under [env]. Move it above"),
+        ({"toml": "warm = 1\nmemory = 2g"}, "line 2"),
+        ({"toml": "warm = true"}, "k.toml: warm must be a whole number."),
+        ({"toml": "warm = 1.5"}, "k.toml: warm must be a whole number."),
+        ({"toml": "timeout = 0"}, "timeout=0"),
+        ({"MEMROY": "1g"}, "KERNELPOOL_MEMROY is not a setting. Did you mean KERNELPOOL_MEMORY?"),
+        ({"LIT": "maybe"}, "KERNELPOOL_LIT must be true or false."),
+        ({"TIMEOUT": "1,5"}, "KERNELPOOL_TIMEOUT must be seconds"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(choose, given, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        choose(**given)
+
+
+def test_an_error_does_not_repeat_what_may_be_a_secret(choose):
+    with pytest.raises(ValueError, match="--env must be NAME=VALUE") as caught:
+        choose("--env", "hunter2")
+    assert "hunter2" not in str(caught.value)

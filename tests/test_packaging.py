@@ -1,0 +1,95 @@
+"""From the source to the sdist, to the wheel, to a fresh environment, where the demo runs."""
+
+import os
+import re
+import stat
+import subprocess
+import sys
+import tarfile
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+# Rows, and mean body mass in grams, of the published data set.
+PUBLISHED = {"Adelie": (152, 3700.66), "Chinstrap": (68, 3733.09), "Gentoo": (124, 5076.02)}
+
+
+def call(*command, **options):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment.pop("FORCE_COLOR", None)
+    environment |= {"COLUMNS": "100", "PYTHONUTF8": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    # With neither --sdist nor --wheel, it builds the wheel from the sdist.
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def command(dist, tmp_path_factory):
+    home = tmp_path_factory.mktemp("venv")
+    venv.create(home, symlinks=True)
+    pip = (sys.executable, "-m", "pip", "--python", home / "bin/python")
+    call(*pip, "install", "--no-compile", *dist.glob("*.whl"), cwd=home)
+    return home / "bin/kernelpool"
+
+
+@pytest.fixture(scope="module")
+def demo(command, tmp_path_factory):
+    """What it printed, and the folder that it ran in, which held an earlier report."""
+    folder = tmp_path_factory.mktemp("elsewhere")
+    (folder / "demo-output").mkdir()
+    (folder / "demo-output/report.md").write_text("mine")
+    return call(command, "demo", cwd=folder), folder
+
+
+def test_the_linked_folders_are_real_files_in_both_archives(dist):
+    expected = {
+        f"kernelpool/{path.relative_to(ROOT)}"
+        for folder in ("kernel_image", "seccomp")
+        for path in (ROOT / folder).rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    assert {"kernelpool/kernel_image/Dockerfile", "kernelpool/seccomp/kernelpool.json"} < expected
+    expected |= {"kernelpool/py.typed", "kernelpool/cli/demo/CREDIT.md"}
+
+    with tarfile.open(*dist.glob("*.tar.gz")) as sdist:
+        assert [member.name for member in sdist if not member.isfile()] == []
+        assert expected - {member.name.partition("/pool/")[2] for member in sdist} == set()
+    with zipfile.ZipFile(*dist.glob("*.whl")) as wheel:
+        assert not any(stat.S_ISLNK(entry.external_attr >> 16) for entry in wheel.infolist())
+        assert expected - set(wheel.namelist()) == set()
+        assert [name for name in wheel.namelist() if not name.startswith("kernelpool")] == []
+
+
+def test_the_demos_means_are_the_published_ones(demo):
+    text, folder = demo
+    shown = re.findall(r"│ (\w+) +(\d+) +(\d+\.\d+)$", text, re.MULTILINE)
+    assert {name: (int(rows), float(mean)) for name, rows, mean in shown} == PUBLISHED
+    report = (folder / "demo-output-2/report.md").read_text()
+    for name, (rows, mean) in PUBLISHED.items():
+        assert f"{name}: {mean} g ({rows} penguins)" in report
+    assert "Kristen Gorman" in text
+
+
+def test_the_demo_saves_its_plot_and_replaces_no_file(demo):
+    _, folder = demo
+    assert (folder / "demo-output-2/penguins.png").read_bytes().startswith(b"\x89PNG")
+    assert [path.read_text() for path in (folder / "demo-output").iterdir()] == ["mine"]
+
+
+def test_the_demo_goes_on_after_each_failure_and_keeps_conversations_apart(demo):
+    told = re.findall(r"told │ (.*)", demo[0])[-5:]
+    starts = ["Timeout", "'Gentoo'", "Out of memory", "# Mean body", "files: []  df defined: False"]
+    assert [line[: len(start)] for line, start in zip(told, starts, strict=True)] == starts
+    assert float(re.search(r"Loop for ever.* ([\d.]+) s$", demo[0], re.MULTILINE)[1]) >= 2
