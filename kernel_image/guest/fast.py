@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import itertools
 import logging
+import re
 import sys
 import threading
 import traceback
@@ -18,6 +20,7 @@ from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
+from ipykernel import ipkernel
 from IPython.core.profiledir import ProfileDir
 from jupyter_client.session import Session
 from tornado.ioloop import IOLoop
@@ -138,6 +141,66 @@ class _DirectKernel(Kernel):
         return self.session.reply or {}
 
 
+# IPython's own syntax needs one of these: %magic, !shell, help?, or a line that starts with , ; /
+_MAYBE_IPYTHON = re.compile(r"[%!?]|^\s*[,;/]", re.MULTILINE)
+_PLAIN_TYPES = frozenset({bool, int, float, complex, str, bytes, list, tuple, dict, set})
+
+
+def _skip_repeated_work(shell: Any) -> None:
+    """A stock cell is tokenized three times and compiled three times. Most need one of each."""
+    manager, hook = shell.input_transformer_manager, shell.displayhook
+    stock_transformers = list(manager.token_transformers)
+    transform_tokens, has_semicolon = manager.do_token_transforms, hook.quiet
+    should_run_async = shell.should_run_async
+
+    def do_token_transforms(lines: list[str]) -> Any:
+        is_stock = manager.token_transformers == stock_transformers
+        is_python = is_stock and not _MAYBE_IPYTHON.search("".join(lines))
+        return lines if is_python else transform_tokens(lines)
+
+    def quiet() -> Any:
+        return ";" in "".join(shell.history_manager.input_hist_parsed[-1:]) and has_semicolon()
+
+    def is_async(raw_cell: str, **options: Any) -> Any:
+        cell = options.get("transformed_cell") or "await"
+        return ("await" in cell or "async" in cell) and should_run_async(raw_cell, **options)
+
+    manager.do_token_transforms, hook.quiet = do_token_transforms, quiet
+    shell.should_run_async = is_async
+
+    accepts = vars(ipkernel)["_accepts_parameters"]
+    remembered = functools.lru_cache(8)(accepts)
+    vars(ipkernel)["_accepts_parameters"] = lambda method, names: remembered(method, tuple(names))
+
+
+def _skip_idle_formatters(display: Any) -> None:
+    """A built-in value has no rich form, so only a registered printer can add one."""
+    format_fully = display.format
+
+    def is_idle(formatter: Any, kind: type, value: object) -> bool:
+        traits = formatter._trait_values
+        by_type = traits.get("type_printers")
+        return (
+            type(formatter).__module__ == "IPython.core.formatters"
+            and (not by_type or by_type.keys().isdisjoint(kind.__mro__))
+            and not traits.get("deferred_printers")
+            and id(value) not in (traits.get("singleton_printers") or ())
+        )
+
+    def format(value: object, include: Any = None, exclude: Any = None) -> Any:
+        kind = type(value)
+        if kind in _PLAIN_TYPES and not include and not exclude:
+            others = dict(display.formatters)
+            plain = others.pop("text/plain", None)
+            bundlers = (display.ipython_display_formatter, display.mimebundle_formatter)
+            if plain and all(is_idle(f, kind, value) for f in (*others.values(), *bundlers)):
+                text = plain(value)
+                return ({} if text is None else {"text/plain": text}), {}
+        return format_fully(value, include, exclude)
+
+    display.format = format
+
+
 def serve(link: Link) -> None:
     streams.install(link)
     loop = asyncio.new_event_loop()
@@ -150,12 +213,15 @@ def serve(link: Link) -> None:
         config=configuration(), session=session, log=log, profile_dir=profile
     )
     kernel.start()
+    kernel.shell.control = link.control
+    _skip_repeated_work(kernel.shell)
+    _skip_idle_formatters(kernel.shell.display_formatter)
     sys.displayhook = kernel.shell.displayhook
     loop.add_reader(link.fd, kernel.on_readable)
     serving = loop.create_task(kernel.serve())
+    serving.add_done_callback(lambda _: loop.stop())
     while not serving.done():
         # A background task may stop the loop, or call sys.exit(); neither ends the kernel.
         with contextlib.suppress(KeyboardInterrupt, SystemExit):
-            serving.add_done_callback(lambda _: loop.stop())
             loop.run_forever()
     serving.result()

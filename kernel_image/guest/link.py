@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 import threading
 from typing import Any
 
@@ -17,7 +18,8 @@ _ALL_SIGNALS = signal.valid_signals()
 
 
 class Link:
-    def __init__(self, config: Config, fd: int, acks: int) -> None:
+    def __init__(self, config: Config, fd: int, acks: int, control: socket.socket) -> None:
+        self.control = control
         self.fd = fd
         self.forked = False
         self._acks = acks
@@ -25,6 +27,7 @@ class Link:
         self._decoder = frames.Decoder(config["max_body"])
         self._lock = threading.RLock()  # a signal handler or a __del__ may print
         self._syncs = 0
+        self._held = b""
         #: The descriptor that output last went to, or None if the supervisor has seen it all.
         self.last_used: int | None = None
         os.register_at_fork(after_in_child=self._disown)
@@ -44,6 +47,7 @@ class Link:
     def send(self, data: bytes) -> None:
         with self._lock:
             self.last_used = self.fd
+            data, self._held = self._held + data, b""
             if len(data) <= _ATOMIC:
                 os.write(self.fd, data)
                 return
@@ -70,10 +74,17 @@ class Link:
     def publish(
         self, kind: str, content: dict[str, Any], metadata: dict[str, Any], buffers: list[Any]
     ) -> None:
-        if not self.forked:
-            self.send(messages.pack(self._config, kind, content, metadata, buffers))
-        elif text := content.get("data", {}).get("text/plain"):
-            print(text)  # all that a forked worker shares with the supervisor is its pipes
+        if self.forked:  # all that a forked worker shares with the supervisor is its pipes
+            if text := content.get("data", {}).get("text/plain"):
+                print(text)
+            return
+        frame = messages.pack(self._config, kind, content, metadata, buffers)
+        with self._lock:
+            if kind == "execute_result" and not self._held:
+                # The reply is next, and one write wakes the supervisor once.
+                self._held, self.last_used = frame, self.fd
+            else:
+                self.send(frame)
 
     def finish(self, request: int, reply: dict[str, Any]) -> None:
         if self.forked:

@@ -53,6 +53,8 @@ def pack(
         meta["text"] = len(body)
     elif kind in _BUNDLES:
         body = _pack_bundle(config, content, meta)
+        if kind == "update_display_data":
+            meta["display"] = str(content.get("transient", {}).get("display_id"))[:100]
     else:
         if metadata and len(dump(metadata)) < frames.MAX_META // 8:
             meta["metadata"] = json.loads(dump(metadata))

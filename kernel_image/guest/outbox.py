@@ -9,6 +9,7 @@ from .frames import Frame
 
 _TAIL_ENTRIES = 2000
 _MESSAGE_OVERHEAD = 100
+_LAST_UPDATES, _LAST_UPDATE_SIZE = 16, 2**18
 _NEW_OUTPUTS = ("display_data", "execute_result", "error")
 
 _Entry = tuple[int, bytearray]  # a stream's kind and text, or MESSAGE and an encoded frame
@@ -33,7 +34,9 @@ class Outbox:
         self._text_room = output
         self._tail: deque[_Entry] = deque()
         self._passed: list[_Entry] = []  # messages that the tail has moved past
-        self._verdicts: dict[str, Frame] = {}
+        self._verdicts: dict[str, Frame] = {}  # what must arrive even past the caps
+        self._frames_left = frames.MAX_PER_CELL - 2 * _TAIL_ENTRIES
+        self._just_cleared = False
         self._last_kind = 0
         self._cut: dict[int, int] = {}
         self._dropped = 0
@@ -47,7 +50,7 @@ class Outbox:
         if kind != self._last_kind:
             self._last_kind = kind
             self._slots -= 1
-        if self._slots < _TAIL_ENTRIES:
+        if self._slots < _TAIL_ENTRIES or self._frames_left <= 0:
             self._tail_room += self._head_room
             self._head_room = 0
         if self._head_room:
@@ -58,6 +61,7 @@ class Outbox:
                     split -= 1
                 self._tail_room += self._head_room - split
                 self._head_room = split
+            self._frames_left -= not self._ready or self._ready[-1][0] != kind
             _append(self._ready, kind, data[:split])
             self._head_room -= split
             data = data[split:]
@@ -73,9 +77,15 @@ class Outbox:
         self._dropped += frame.meta.pop("dropped", 0)
         rich = max(len(frame.body) - text, 0) + (0 if text else _MESSAGE_OVERHEAD)
         is_new = kind in _NEW_OUTPUTS
-        if text > self._text_room or rich > self._rich_room or (is_new and self._slots <= 0):
+        # An update, or a display after a clear, takes the place of what was shown before.
+        place = frame.meta.pop("display", "cleared" if self._just_cleared and is_new else None)
+        self._just_cleared = kind == "clear_output"
+        full = self._frames_left <= 0 or (is_new and self._slots <= 0)
+        if full or text > self._text_room or rich > self._rich_room:
             if kind in ("execute_result", "error"):
                 self._keep_verdict(frame, had_rich=rich > 0)
+            elif place and len(frame.body) <= _LAST_UPDATE_SIZE and self._has_place(place):
+                self._verdicts[f"display {place}"] = frame
             else:
                 self._dropped += 1
             return
@@ -84,9 +94,13 @@ class Outbox:
         if is_new:
             self._slots -= 1
             self._last_kind = 0
-        self._verdicts.pop(kind, None)
+        self._frames_left -= 1
+        self._verdicts.pop(f"display {place}" if place else kind, None)
         entry = (frames.MESSAGE, bytearray(frames.encode(*frame)))
         (self._tail if self._tail else self._ready).append(entry)
+
+    def _has_place(self, place: str) -> bool:
+        return f"display {place}" in self._verdicts or len(self._verdicts) < _LAST_UPDATES
 
     def _keep_verdict(self, frame: Frame, had_rich: bool) -> None:
         # However much came before them, a cell's value and its error must arrive.

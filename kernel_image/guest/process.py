@@ -1,7 +1,8 @@
-"""Forks the kernel's process, and holds the supervisor's ends of its descriptors."""
+"""Forks the kernel's process, and kills it."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import socket
@@ -17,6 +18,7 @@ class KernelProcess(NamedTuple):
     acks: int  # answers to SYNC frames
     stdout: int
     stderr: int
+    control: socket.socket  # carries each checkpoint's socket
 
 
 def fork_kernel(config: Config, private: tuple[int, ...]) -> KernelProcess:
@@ -25,6 +27,7 @@ def fork_kernel(config: Config, private: tuple[int, ...]) -> KernelProcess:
     (their_acks, acks), (stdout, their_stdout), (stderr, their_stderr) = (
         os.pipe() for _ in range(3)
     )
+    control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
     pid = os.fork()
     if pid == 0:
         # The supervisor owns 1 and 2, so output survives C code that holds the GIL, and a crash.
@@ -32,26 +35,43 @@ def fork_kernel(config: Config, private: tuple[int, ...]) -> KernelProcess:
         os.dup2(their_stderr, 2)
         for fd in (*private, link, acks, stdout, stderr, their_stdout, their_stderr):
             os.close(fd)
-        _become_kernel(config, their_link, their_acks)
+        control.close()
+        _become_kernel(config, their_link, their_acks, their_control)
+    their_control.close()
+    control.setblocking(False)
     for fd in (their_link, their_acks, their_stdout, their_stderr):
         os.close(fd)
     for fd in (link, acks, stdout, stderr):
         os.set_blocking(fd, False)
-    return KernelProcess(pid, link, acks, stdout, stderr)
+    return KernelProcess(pid, link, acks, stdout, stderr, control)
 
 
-def _become_kernel(config: Config, link: int, acks: int) -> NoReturn:
+def _become_kernel(config: Config, link: int, acks: int, control: socket.socket) -> NoReturn:
     try:
         os.setsid()
         set_dumpable(True)
-        volunteer_for_oom(800)
+        volunteer_for_oom(200)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         from . import worker
 
-        worker.main(config, link, acks)
+        worker.main(config, link, acks, control)
     except BaseException:
         import traceback
 
         os.write(2, traceback.format_exc().encode(errors="replace"))
     finally:
         os._exit(1)
+
+
+def kill_all(but: int) -> None:
+    """Kill every process but the supervisor and `but`, which may be 0."""
+    _signal(-1, signal.SIGSTOP if but else signal.SIGKILL)  # stopped, nothing can fork
+    if but:
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+            if pid != os.getpid():
+                _signal(pid, signal.SIGCONT if pid == but else signal.SIGKILL)
+
+
+def _signal(pid: int, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(pid, number)

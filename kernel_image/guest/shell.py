@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import itertools
 import os
+import socket
 import subprocess
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from ipykernel.ipkernel import IPythonKernel
@@ -30,8 +33,20 @@ def _exit(code: object = None) -> NoReturn:
     raise SystemExit(code)
 
 
+def _without_repeats(frames: list[str]) -> Iterator[str]:
+    """A RecursionError has thousands of frames, which Python's own tracebacks fold up too."""
+    for frame, run in itertools.groupby(frames):
+        times = len(list(run))
+        yield from [frame] * min(times, 3)
+        if times > 3:
+            yield f"  [Previous line repeated {times - 3} more times]\n"
+
+
 class Shell(ZMQInteractiveShell):
     exit_code: int | None = None
+    # For checkpoints:
+    control: socket.socket
+    first_path: tuple[str, ...]
 
     def init_environment(self) -> None:
         os.environ.setdefault("PAGER", "cat")  # and not the base class's forced colours
@@ -55,6 +70,9 @@ class Shell(ZMQInteractiveShell):
                 self._showtraceback(type(error), error, [f"SystemExit: {error}"])
         else:
             super().showtraceback(*args, **kwargs)
+
+    def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
+        super()._showtraceback(etype, evalue, list(_without_repeats(stb)))
 
     def system(self, cmd: str) -> None:
         """`!command`, on a pipe. On IPython's terminal, one that reads input would never end."""
@@ -91,6 +109,7 @@ class Kernel(IPythonKernel):
         packages = (i for i, path in enumerate(sys.path) if path.endswith("-packages"))
         index = next(packages, len(sys.path))
         sys.path[index:index] = ["", self._workspace]
+        self.shell.first_path = tuple(sys.path)
         nested_loops.allow()
 
     async def do_execute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:

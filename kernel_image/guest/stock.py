@@ -116,6 +116,7 @@ def serve(link: Link) -> None:
         app.initialize([])  # prints how to connect
         sys.__stdout__ = stdout  # type: ignore[misc]
     app.session.pack = messages.dump  # the stock packer loses text with a lone surrogate
+    app.kernel.shell.control = link.control
     relay = _Relay(link, app.abs_connection_file)
     threading.Thread(target=relay.run, name="kernelpool-relay", daemon=True).start()
     app.start()

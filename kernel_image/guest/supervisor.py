@@ -11,16 +11,17 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable
 from typing import Any
 
-from . import frames
+from . import frames, resolver
 from .changes import Changes
 from .config import Config
+from .custody import Custody
 from .frames import Frame
 from .memory import Memory
 from .outbox import Outbox
-from .process import fork_kernel
+from .process import fork_kernel, kill_all
+from .reactor import Reactor
 from .system import read_available, set_dumpable, write_all
 from .workspace import Answer, Workspace
 
@@ -29,6 +30,7 @@ IDLE_FLUSH_SECONDS = 0.1
 PIPE_REST_SECONDS = 0.002  # a loop of prints must not wake us for each line
 INTERRUPT_SECONDS = 0.05  # a signal sent sooner could arrive before the cell listens for it
 WATCH_SECONDS = 0.05
+CLOSE_WATCH_SECONDS = 0.01  # while a snapshot shares the memory
 IDLE_WATCH_SECONDS = 30.0
 
 
@@ -55,15 +57,15 @@ class Supervisor:
         self._held = 0
         self._watch_interval = WATCH_SECONDS
 
-        self._timers: dict[Callable[[], None], float] = {}
-        self._poll = select.poll()
-        self._readers: dict[int, Callable[[], None]] = {}
+        self._reactor = Reactor()
+        self._custody = Custody(self._kernel, self._memory, self._reactor, self._send)
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._listen(from_host, self._on_host)
-        self._listen(self._kernel.link, self._on_kernel)
-        self._listen(self._signals, self._reap)
+        self._reactor.watch(from_host, self._on_host)
+        self._reactor.watch(self._kernel.link, self._on_kernel)
+        self._reactor.watch(self._signals, self._reap)
+        resolver.serve(self._reactor)
         self._wake_pipes()
         self._reap()
 
@@ -72,30 +74,7 @@ class Supervisor:
         return bool(self._request) and not self._quiet
 
     def run(self) -> None:
-        while True:
-            wait = None
-            if self._timers:
-                wait = max(min(self._timers.values()) - time.monotonic(), 0) * 1000
-            for fd, events in self._poll.poll(wait):
-                if events & select.POLLOUT:
-                    self._to_kernel(b"")
-                if events & ~select.POLLOUT and (reader := self._readers.get(fd)):
-                    reader()
-            now = time.monotonic()
-            for action in [action for action, due in self._timers.items() if due <= now]:
-                if self._timers.pop(action, None) is not None:
-                    action()
-
-    def _listen(self, fd: int, reader: Callable[[], None]) -> None:
-        self._readers[fd] = reader
-        self._poll.register(fd, select.POLLIN)
-
-    def _ignore(self, fd: int) -> None:
-        if self._readers.pop(fd, None):
-            self._poll.unregister(fd)
-
-    def _after(self, seconds: float, action: Callable[[], None]) -> None:
-        self._timers[action] = time.monotonic() + seconds
+        self._reactor.run()
 
     def _send(self, data: bytes) -> None:
         # This blocks, which is the back-pressure: the host reads whenever it is alive.
@@ -112,9 +91,9 @@ class Supervisor:
             pass
         except OSError:
             self._unsent.clear()
-        if self._kernel.link in self._readers:
+        if self._reactor.watches(self._kernel.link):
             wanted = select.POLLIN | (select.POLLOUT if self._unsent else 0)
-            self._poll.modify(self._kernel.link, wanted)
+            self._reactor.watch(self._kernel.link, self._on_kernel, wanted)
 
     # From the host
 
@@ -125,7 +104,9 @@ class Supervisor:
         if self._config["heartbeat"]:
             signal.alarm(self._config["heartbeat"])
         for frame in self._host_frames.feed(data):
-            if frame.kind == frames.CALL:
+            if frame.kind == frames.CALL and "tag" in frame.meta:
+                self._custody.call(frame)
+            elif frame.kind == frames.CALL:
                 self._send(self._call(frame))
             elif self._dead:
                 pass
@@ -134,16 +115,19 @@ class Supervisor:
             elif frame.kind == frames.INPUT:
                 self._to_kernel(frames.encode(*frame))
             elif frame.kind == frames.INTERRUPT and frame.id == self._request:
-                self._timers[self._interrupt] = self._started + INTERRUPT_SECONDS
+                age = time.monotonic() - self._started
+                self._reactor.after(INTERRUPT_SECONDS - age, self._interrupt)
             elif frame.kind == frames.STOP:
                 self._die(cause="stopped")
 
     def _begin(self, request: Frame) -> None:
+        if "conduit" in request.meta:
+            self._custody.open(*request.meta["conduit"])
         self._to_kernel(frames.encode(*request))
         self._request, self._quiet = request.id, request.meta.get("quiet", False)
         self._started, self._interrupted = time.monotonic(), False
         self._watch_interval = WATCH_SECONDS
-        self._after(WATCH_SECONDS, self._watch)
+        self._reactor.after(CLOSE_WATCH_SECONDS, self._watch)
         self._rest_pipes()
         self._flush_soon()
 
@@ -183,11 +167,13 @@ class Supervisor:
     # From the kernel
 
     def _on_kernel(self) -> None:
+        if self._unsent:
+            self._to_kernel(b"")
         data = read_available(self._kernel.link)
         if data == b"":
             # Usually the process is exiting, and its status is the better story.
-            self._ignore(self._kernel.link)
-            self._after(0.5, self._link_broke)
+            self._reactor.ignore(self._kernel.link)
+            self._reactor.after(2, self._link_broke)
         # Whatever was printed before these frames were sent is in the pipes by now.
         self._read_pipes()
         try:
@@ -216,7 +202,7 @@ class Supervisor:
         self._die(cause="link")
 
     def _finish(self, done: Frame) -> None:
-        if self._memory.oom_kills():
+        if self._custody.oom_killed():
             self._die(cause="oom")
             return
         output, meta = self._close_request()
@@ -224,10 +210,10 @@ class Supervisor:
 
     def _close_request(self) -> tuple[bytes, dict[str, Any]]:
         request, self._request = self._request, 0
-        self._timers.pop(self._interrupt, None)
+        self._reactor.cancel(self._interrupt)
         if self._quiet or not request:
             return b"", {}
-        self._timers.pop(self._flush, None)
+        self._reactor.cancel(self._flush)
         output, meta = self._outbox.finish()
         if self._interrupted:
             meta["interrupted"] = True
@@ -247,7 +233,7 @@ class Supervisor:
                 self._outbox.add_text(kind, data)
                 self._flush_soon()
             elif data is not None:
-                self._ignore(fd)
+                self._reactor.ignore(fd)
                 del self._pipes[fd]
         return total
 
@@ -257,19 +243,19 @@ class Supervisor:
 
     def _rest_pipes(self) -> None:
         for fd in self._pipes:
-            self._ignore(fd)
-        self._after(PIPE_REST_SECONDS, self._wake_pipes)
+            self._reactor.ignore(fd)
+        self._reactor.after(PIPE_REST_SECONDS, self._wake_pipes)
 
     def _wake_pipes(self) -> None:
         for fd in self._pipes:
-            self._listen(fd, self._on_pipes)
+            self._reactor.watch(fd, self._on_pipes)
 
     def _flush_soon(self) -> None:
-        if self._outbox.has_ready and self._flush not in self._timers:
+        if self._outbox.has_ready and not self._reactor.is_due(self._flush):
             if self._in_cell:
-                self._after(FLUSH_SECONDS, self._flush)
+                self._reactor.after(FLUSH_SECONDS, self._flush)
             elif self._listening:
-                self._after(IDLE_FLUSH_SECONDS, self._flush)
+                self._reactor.after(IDLE_FLUSH_SECONDS, self._flush)
 
     def _flush(self) -> None:
         if self._in_cell:
@@ -281,14 +267,15 @@ class Supervisor:
 
     def _watch(self) -> None:
         held, exhausted = self._memory.check()
-        if exhausted or self._memory.oom_kills():
+        snapshot = self._custody.relieve(held, self._in_cell)
+        if (exhausted and not snapshot) or self._custody.oom_killed():
             self._die(cause="oom")
             return
         # Between cells only a leaking thread or child can fill memory, so look less and less.
         growing, self._held = abs(held - self._held) > 2**18, held
         backed_off = min(self._watch_interval * 2, IDLE_WATCH_SECONDS)
         self._watch_interval = WATCH_SECONDS if self._request or growing else backed_off
-        self._after(self._watch_interval, self._watch)
+        self._reactor.after(CLOSE_WATCH_SECONDS if snapshot else self._watch_interval, self._watch)
 
     def _reap(self) -> None:
         """Collect every child that has ended: orphans would otherwise use up the process limit."""
@@ -302,17 +289,17 @@ class Supervisor:
         if self._dead:
             return
         self._dead = True
-        with contextlib.suppress(OSError):
-            os.kill(-1, signal.SIGKILL)
-        if self._memory.oom_kills():
+        kill_all(but=self._custody.writer)
+        if self._custody.oom_killed():
             why = {"cause": "oom" if self._memory.limit_was_reached() else "host_oom"}
         for _ in range(8):  # a socket buffer's worth of last messages
             self._on_kernel()
         for fd in (self._kernel.link, *self._pipes):
-            self._ignore(fd)
+            self._reactor.ignore(fd)
         request, self._quiet = self._request, False
         output, meta = self._close_request()
-        self._timers.clear()
+        for action in (self._watch, self._flush, self._wake_pipes):
+            self._reactor.cancel(action)
         self._send(output + frames.encode(frames.DIED, request, why | meta))
 
 

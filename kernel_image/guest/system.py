@@ -16,13 +16,15 @@ def set_dumpable(dumpable: bool) -> None:
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_DUMPABLE) failed")
 
 
-def volunteer_for_oom(score: int) -> None:
-    """Make the OOM killer choose this process, and its children, ahead of the supervisor."""
+def volunteer_for_oom(points: int) -> None:
+    """Make the OOM killer choose this process, and its children, ahead of its parent."""
     try:
+        with open("/proc/self/oom_score_adj") as file:
+            score = int(file.read())
         with open("/proc/self/oom_score_adj", "w") as file:
-            file.write(str(score))
+            file.write(str(min(score + points, 1000)))
     except OSError:
-        pass  # already higher, or gVisor, where an OOM ends the whole sandbox anyway
+        pass  # gVisor, where an OOM ends the whole sandbox anyway
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import re
 import shutil
+import socket
 import sys
 
 from .config import Config
@@ -62,7 +64,7 @@ def _require_ipykernel() -> tuple[int, ...]:
     os._exit(1)
 
 
-def main(config: Config, fd: int, acks: int) -> None:
+def main(config: Config, fd: int, acks: int, control: socket.socket) -> None:
     gc.disable()  # the imports make little garbage; the first request turns it back on
     _prepare_environment(config)
     version = _require_ipykernel()
@@ -71,8 +73,8 @@ def main(config: Config, fd: int, acks: int) -> None:
 
     from .link import Link
 
-    link = Link(config, fd, acks)
-    if version in FAST_VERSIONS:
+    link = Link(config, fd, acks, control)
+    if version in FAST_VERSIONS and importlib.import_module("IPython").version_info[0] in (8, 9):
         from .fast import serve
     else:
         from .stock import serve

@@ -5,7 +5,7 @@ from .limits import Limits
 from .pool import AsyncPool
 from .records import FileInfo, Stats, Variable
 from .result import CellError, Image, Result
-from .session import AsyncSession
+from .session import AsyncSession, Checkpoint
 from .sync import Pool, Session
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "AsyncSession",
     "BackendError",
     "CellError",
+    "Checkpoint",
     "Closed",
     "FileInfo",
     "Image",

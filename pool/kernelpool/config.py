@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from .errors import LimitExceeded
-from .limits import MAX_CODE_BYTES, MIB, Limits, format_size, real_number, whole_number
+from .limits import MAX_CODE_BYTES, MIB, Limits, format_size, parse_size, real_number, whole_number
 from .spec import WAIVABLE
 
 DEFAULT_PRELOAD = ("numpy", "pandas", "matplotlib.pyplot")
@@ -37,6 +37,10 @@ class Options(TypedDict, total=False):
     env: Mapping[str, str] | None
     mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None
     waive: Iterable[str]
+    checkpoints: bool
+    store: HostPath | None
+    store_size: int | str
+    store_expiry: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +62,10 @@ class Settings:
     env: Mapping[str, str] | None = field(default=None, repr=False)
     mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None = None
     waive: Iterable[str] = ()
+    checkpoints: bool = False
+    store: HostPath | None = None
+    store_size: int | str = "10g"
+    store_expiry: float | None = 30 * 24 * 3600
 
     def __post_init__(self) -> None:
         whole_number("warm", self.warm, 0)
@@ -66,7 +74,7 @@ class Settings:
         check_seconds("timeout", self.timeout)
         if self.max_sessions is not None:
             whole_number("max_sessions", self.max_sessions, 1)
-        for name in ("idle_timeout", "max_lifetime"):
+        for name in ("idle_timeout", "max_lifetime", "store_expiry"):
             if getattr(self, name) is not None:
                 check_seconds(name, getattr(self, name))
         if self.on_timeout not in ("replace", "interrupt"):
@@ -81,6 +89,14 @@ class Settings:
             if not isinstance(self.setup, str):
                 raise ValueError(f"setup must be Python code as text, not {type(self.setup)}.")
             check_code(self.setup)
+        if not isinstance(self.checkpoints, bool):
+            raise ValueError(f"checkpoints={self.checkpoints!r} must be True or False.")
+        if self.store is not None and not (
+            self.store and isinstance(self.store, str | os.PathLike)
+        ):
+            raise ValueError(f"store={self.store!r} must be the path of a folder.")
+        if parse_size("store_size", self.store_size) < 1024:
+            raise ValueError(f"store_size={self.store_size!r} must be a size such as '10g'.")
         if self.preload is not None:
             object.__setattr__(self, "preload", _modules(self.preload))
         object.__setattr__(self, "env", _environment(self.env))

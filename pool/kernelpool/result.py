@@ -78,7 +78,7 @@ class Result:
         The notice and the error's name and message stay even if `max_chars` has no room for them.
         """
         room = whole_number("max_chars", max_chars, 1) - len(self.notice or "") - 2
-        body = plain("".join(map(_output_text, self.outputs))).strip("\n")
+        body = _outputs_text(self.outputs, self.error)
         if self.files:
             names = [f"{one_line(f.path, 60)} ({format_size(f.size)})" for f in self.files]
             body = f"{body}\n[files written: {listing(names, 20)}]".lstrip("\n")
@@ -89,11 +89,23 @@ class Result:
         return "\n".join(part for part in parts if part) or shorten("(no output)", max_chars)
 
 
-def _output_text(output: Output) -> str:
-    if output["output_type"] == "stream":
-        return str(output["text"])
-    data = output.get("data")
-    if not data:
+def _outputs_text(outputs: list[Output], error: CellError | None) -> str:
+    """Everything but the cell's own error. Others come from a __repr__, or from drawing a plot."""
+    errors = [output for output in outputs if output["output_type"] == "error"]
+    own_error = errors[-1] if error and errors else None
+    pieces = ["\n"]
+    for output in outputs:
+        if output["output_type"] == "stream":
+            pieces.append(output["text"])
+        elif output is not own_error:
+            pieces.append("\n" * (not pieces[-1].endswith("\n")) + _item_text(output))
+    return plain("".join(pieces)).strip("\n")
+
+
+def _item_text(output: Output) -> str:
+    if output["output_type"] == "error":
+        return shorten(f"{output['ename']}: {output['evalue'].strip()}", 1000) + "\n"
+    if not (data := output["data"]):
         return ""
     if mime := next((mime for mime in IMAGE_TYPES if mime in data), None):
         return f"[{mime}: {one_line(data.get('text/plain', 'an image'), 80)}]\n"
@@ -105,8 +117,11 @@ def _output_text(output: Output) -> str:
 
 
 def _error_text(error: CellError, room: int) -> str:
-    headline = plain(f"{error.name}: {error.value}" if error.value else error.name)
-    traceback = plain(error.traceback).strip()
+    # A carriage return in the message must not erase the name before it.
+    headline = f"{error.name}: {error.value}" if error.value else error.name
+    headline, traceback = (
+        plain(t.replace("\r", "\n")).strip() for t in (headline, error.traceback)
+    )
     if error.name not in traceback:
         traceback = f"{traceback}\n{headline}".strip()
     if len(traceback) <= room:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +17,14 @@ async def settled(future: asyncio.Future[Any], seconds: float | None) -> bool:
     if not future.done():
         await asyncio.wait([future], timeout=seconds)
     return future.done()
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    try:
+        running = asyncio.get_running_loop().run_in_executor(None, function)
+    except RuntimeError:  # the interpreter is exiting, and starts no more threads
+        return function()
+    return await running
 
 
 def resolve(future: asyncio.Future[T], value: T) -> None:

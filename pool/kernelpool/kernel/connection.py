@@ -89,6 +89,14 @@ class Kernel:
         self._request, self._quiet = (id, exchange, on_end), "quiet" in flags
         self._sandbox.write(frame)
 
+    async def ask(self, message: Message, seconds: float) -> Exchange:
+        """For a kernel that is in no lease. If there is no reply, it is fit only to destroy."""
+        exchange = Exchange(self.limits)
+        ended: asyncio.Future[None] = self._loop.create_future()
+        self.send(message, exchange, lambda: resolve(ended, None))
+        await settled(ended, seconds)
+        return exchange
+
     def listen(self, listener: Callable[[Message], None]) -> None:
         """Have output that comes between cells at once, and not with the next result."""
         self._listener = listener

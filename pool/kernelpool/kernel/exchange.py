@@ -54,13 +54,20 @@ class Exchange:
         self.dropped = 0  # whole items that a cap took
         self.interrupted = False
         self._on_message = on_message
-        self._bytes_left = max_body(limits) + 24 * limits.output
+        self._budget = self._bytes_left = max_body(limits) + 24 * limits.output
+        self._frames_left = frames.MAX_PER_CELL + MAX_OUTPUTS
         # Parsed, a list or an object takes up to thirty times its JSON, so they are counted too.
         self._values_left = (limits.output + limits.rich_output) // 16 + 100_000
 
+    @property
+    def size(self) -> int:
+        """The bytes that have come."""
+        return self._budget - self._bytes_left
+
     def feed(self, frame: Frame) -> None:
         self._bytes_left -= frames.HEADER_SIZE + len(frame.body)
-        if self._bytes_left < 0 or self.transcript.count > 2 * MAX_OUTPUTS:
+        self._frames_left -= 1
+        if min(self._bytes_left, self._frames_left) < 0 or self.transcript.count > 2 * MAX_OUTPUTS:
             raise FrameError("more output than the caps allow")
         if frame.kind in _STREAMS:
             name = _STREAMS[frame.kind]

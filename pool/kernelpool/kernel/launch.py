@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import importlib.resources
 import json
@@ -15,7 +14,6 @@ from ..kernel_image import guest
 from ..kernel_image.guest.config import Config
 from ..limits import MAX_FILES, MAX_OUTPUTS, MAX_PATH_BYTES, format_size
 from ..spec import WORKSPACE
-from ..tasks import resolve, settled
 from ..text import one_line
 from .connection import HEARTBEAT_SECONDS, Kernel
 from .exchange import Exchange, Message, max_body
@@ -101,21 +99,13 @@ async def start_kernel(backend: Backend, settings: Settings, remote: bool) -> Ke
     return kernel
 
 
-async def _ask(kernel: Kernel, message: Message, seconds: float) -> Exchange:
-    exchange = Exchange(kernel.limits)
-    ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    kernel.send(message, exchange, lambda: resolve(ended, None))
-    await settled(ended, seconds)
-    return exchange
-
-
 async def _preload(kernel: Kernel, settings: Settings) -> None:
     required = settings.preload is not None
     modules = list(DEFAULT_PRELOAD if settings.preload is None else settings.preload)
     request = Message(
         "kernelpool_request", {"op": "prepare", "preload": modules, "required": required}
     )
-    exchange = await _ask(kernel, request, START_SECONDS)
+    exchange = await kernel.ask(request, START_SECONDS)
     if error := exchange.transcript.error():
         raise SetupError(
             f"preload failed: {one_line(f'{error.name}: {error.value}')}. Take it out of preload, "
@@ -148,7 +138,7 @@ def _failure(kernel: Kernel, settings: Settings, exchange: Exchange) -> BackendE
 
 async def _set_up(kernel: Kernel, settings: Settings) -> None:
     seconds = max(settings.timeout, LEAST_SETUP_SECONDS) if settings.setup else START_SECONDS
-    exchange = await _ask(kernel, Message.execute(settings.setup or "0", silent=True), seconds)
+    exchange = await kernel.ask(Message.execute(settings.setup or "0", silent=True), seconds)
     if exchange.reply is not None and exchange.reply.get("status") == "ok":
         return
     if not settings.setup or (kernel.died.done() and kernel.died.result().cause == "engine"):

@@ -48,7 +48,10 @@ class Transcript:
         self._clear_at_next = False
         self._last_error: Output | None = None
         self.value: str | None = None
-        self.count = 0
+
+    @property
+    def count(self) -> int:
+        return len(self._outputs)
 
     def decode(self, name: str, data: bytes, final: bool = False) -> str:
         """A character can be split between two frames."""
@@ -117,7 +120,6 @@ class Transcript:
             self._clear_at_next = False
             self._outputs.clear()
         self._outputs.append(output)
-        self.count += 1
 
     def printed(self, name: str) -> str:
         return "".join(self._printed[name])

@@ -53,8 +53,10 @@ class _Step(NamedTuple):
 
 
 class Transfer:
-    def __init__(self, kernel: Kernel, patience: float) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Kernel, patience: float, fatal: bool = True) -> None:
+        """`fatal` is whether a sandbox that misses the deadline is destroyed for it."""
+        self._fatal = fatal
+        self.kernel = kernel
         self._patience = patience
         self._deadline = time.monotonic() + patience
 
@@ -102,7 +104,7 @@ class Transfer:
             if entry.is_dir:
                 yield _Step("mkdir", {"path": entry.path}, entry.path)
                 return
-            upload, offset, chunk = self._kernel.next_id(), 0, next(chunks, b"")
+            upload, offset, chunk = self.kernel.next_id(), 0, next(chunks, b"")
             unfinished.add(upload)
             for following in chunks:
                 yield _Step("write", {"upload": upload, "offset": offset}, entry.path, chunk)
@@ -115,7 +117,7 @@ class Transfer:
             await self._run(step for entry, chunks in entries for step in steps(entry, chunks))
         finally:
             for upload in unfinished:
-                self._kernel.call("abort", upload=upload)
+                self.kernel.call("abort", upload=upload)
 
     async def remove(self, path: str) -> None:
         await self._run([_Step("remove", {"path": path}, path)])
@@ -125,7 +127,7 @@ class Transfer:
         in_flight = 0
         for step in steps:
             size = step.arguments.get("size", len(step.body))
-            window.append((step, size, self._kernel.call(step.op, step.body, **step.arguments)))
+            window.append((step, size, self.kernel.call(step.op, step.body, **step.arguments)))
             in_flight += size
             while in_flight >= _WINDOW_BYTES or len(window) >= _WINDOW_CALLS:
                 in_flight -= await self._collect(*window.popleft())
@@ -135,7 +137,8 @@ class Transfer:
     async def _collect(self, step: _Step, size: int, answer: asyncio.Future[Frame | None]) -> int:
         self._deadline += _SECONDS_PER_CALL + size * _SECONDS_PER_BYTE
         if not await settled(answer, min(self._deadline - time.monotonic(), self._patience)):
-            self._kernel.condemn(Death("unresponsive"))
+            if self._fatal:
+                self.kernel.condemn(Death("unresponsive"))
             message = "The sandbox stopped answering, and was replaced"
             raise TimeoutError(errno.ETIMEDOUT, message, step.name)
         frame = answer.result()
@@ -152,7 +155,7 @@ class Transfer:
         return size
 
     def _fault(self, what: str) -> OSError:
-        self._kernel.condemn(Death("protocol", detail=f"it sent {what}"))
+        self.kernel.condemn(Death("protocol", detail=f"it sent {what}"))
         return OSError(errno.EPROTO, f"The sandbox sent {what}, and was replaced")
 
 

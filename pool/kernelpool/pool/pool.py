@@ -6,23 +6,26 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any
 
 from ..backends import create_backend
 from ..backends.base import Engine
 from ..config import Options, Settings, check_code, check_key, check_seconds
 from ..errors import BackendError, Closed
-from ..kernel import COMMAND, start_kernel
+from ..kernel import COMMAND, Message, start_kernel
 from ..mounts import check_mounts
 from ..records import Stats
 from ..result import Result
-from ..session import AsyncSession
+from ..session import AsyncSession, Checkpoint
 from ..session.session import FORKED, OnOutput
 from ..spec import Spec
-from ..tasks import Tasks, settled
+from ..tasks import Tasks, in_thread, settled
+from .description import describe
+from .events import Event, Observers
 from .leases import Leases
 from .stock import Stock
+from .store import Store
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -76,6 +79,8 @@ class AsyncPool:
         )
         self._backend = create_backend(settings.backend)
         self._tasks = Tasks()
+        self._observers = Observers()
+        self._inventory: dict[str, Any] = {}
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._is_open = False
@@ -92,24 +97,30 @@ class AsyncPool:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
-    def lease(self, key: str | None = None) -> Lease:
+    def lease(self, key: str | None = None, *, restore: Checkpoint | None = None) -> Lease:
         """A session: the key's own if it has one, else a new one, after a wait if the pool is full.
 
         Leaving `async with` ends a lease that has no key. One with a key lasts until it is closed
-        or expires.
+        or expires. `restore` starts the new session from a checkpoint.
         """
-        return Lease(self._lease(None if key is None else check_key(key)))
+        return Lease(self._lease(None if key is None else check_key(key), restore))
 
-    async def _lease(self, key: str | None) -> AsyncSession:
+    async def _lease(self, key: str | None, restore: Checkpoint | None = None) -> AsyncSession:
+        if restore is not None and not isinstance(restore, Checkpoint):
+            raise TypeError("restore takes a Checkpoint. For a file, use Checkpoint.load(path).")
         await self._open()
-        return await self._leases.lease(key)
+        return await self._leases.lease(key, restore._state if restore else None)
 
     async def get(self, key: str) -> AsyncSession | None:
-        """The key's session, if it has one. This never creates one."""
+        """The key's session, if it has one, awake or asleep. This never creates one."""
+        return await self._get(check_key(key))
+
+    async def _get(self, key: str) -> AsyncSession | None:
         await self._open()
-        return self._leases.by_key.get(check_key(key))
+        return await self._leases.get(key)
 
     async def sessions(self) -> list[AsyncSession]:
+        """The sessions that hold a place. Those asleep in the store do not."""
         await self._open()
         return list(self._leases.live)
 
@@ -132,6 +143,24 @@ class AsyncPool:
         """Wait until the stock is full."""
         await self._open()
         await self._stock.wait_for(self._stock.warm)
+
+    async def describe(self) -> str:
+        """The sandboxes, for a tool's description: limits, packages, what lasts, no network."""
+        await self._open()
+        if not self._inventory:
+            # Not a lease, so a full pool can answer too; and not a leased kernel, whose cells
+            # could have chosen the words.
+            kernel = await self._stock.take()
+            try:
+                request = Message("kernelpool_request", {"op": "packages"})
+                self._inventory = (await kernel.ask(request, 60)).reply or {}
+            finally:
+                self._stock.retire(kernel, "described")
+        return describe(self._settings, self._inventory)
+
+    def _observe(self, observer: Callable[[Event], None]) -> None:
+        """`observer` is called on the loop, and must not block."""
+        self._observers.append(observer)
 
     async def stats(self) -> Stats:
         if not (self._is_open and self._closing):
@@ -185,11 +214,21 @@ class AsyncPool:
     async def _start(self) -> None:
         settings, backend, leases = self._settings, self._backend, None
         try:
+            if store := Store(settings) if settings.store else None:
+                await in_thread(store.open)
             self._engine = engine = await backend.open(self._spec)
             start = functools.partial(start_kernel, backend, settings, engine.remote)
-            self._stock = Stock(start, settings.warm, engine.cpus, self._tasks)
+            self._stock = Stock(start, settings.warm, engine.cpus, self._tasks, self._observers)
             places = settings.max_sessions or max(engine.memory * 2 // settings.limits.memory, 1)
-            self._leases = leases = Leases(settings, places, self._stock, self._tasks)
+            self._leases = leases = Leases(
+                settings,
+                places,
+                engine.facts.get("image", ""),
+                self._stock,
+                store,
+                self._tasks,
+                self._observers,
+            )
             self._tasks.spawn(self._sweep())
             if settings.warm:
                 await self._stock.wait_for(1)
@@ -198,7 +237,7 @@ class AsyncPool:
         except BaseException:
             self._backend = create_backend(settings.backend)
             if leases:
-                leases.close()
+                await leases.close()
             await self._tasks.wait()
             await backend.close()
             raise
@@ -213,6 +252,6 @@ class AsyncPool:
             self._opening.cancel()
             await asyncio.wait([self._opening])
         if self._is_open:
-            self._leases.close()
+            await self._leases.close()
         await self._tasks.wait()
         await self._backend.close()

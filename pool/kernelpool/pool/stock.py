@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import BackendError, Closed, KernelPoolError
 from ..kernel import Death, Kernel
 from ..tasks import Tasks, log, resolve, settled
+from .events import Event, Observers
 
 REFILL_DELAY = 0.05  # the new lease's first cell goes before the work of replacing its sandbox
 FIRST_BACKOFF = 0.2
@@ -22,7 +23,12 @@ class Stock:
     """A caller waits for the next sandbox that is ready, not for a start of its own."""
 
     def __init__(
-        self, start: Callable[[], Coroutine[Any, Any, Kernel]], warm: int, cpus: int, tasks: Tasks
+        self,
+        start: Callable[[], Coroutine[Any, Any, Kernel]],
+        warm: int,
+        cpus: int,
+        tasks: Tasks,
+        observers: Observers | None = None,
     ) -> None:
         self.warm = warm
         self.ready: deque[Kernel] = deque()
@@ -31,6 +37,7 @@ class Stock:
         self.failures = 0
         self.last_failure: KernelPoolError | None = None
         self.ends: Counter[str] = Counter()
+        self._observers = Observers() if observers is None else observers
         self._start = start
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
@@ -78,6 +85,7 @@ class Stock:
         kernel.on_death = None
         kernel.condemn(Death("closed"))
         self.ends[reason] += 1
+        self._observers.emit(Event("sandbox_end", None, reason))
         log.debug("sandbox %s ends: %s", kernel.id, reason)
         self._tasks.spawn(kernel.destroy())
 

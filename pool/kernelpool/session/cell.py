@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, Literal
 
 from ..config import Settings
+from ..errors import KernelPoolError
 from ..kernel import Death, Exchange, Kernel, Message
 from ..result import Fate, Output, Result, Status
 from ..tasks import resolve, settled
@@ -37,11 +39,14 @@ class Cell:
         on_message: Callable[[Message], None] | None = None,
         on_timeout: Literal["replace", "interrupt"] = "interrupt",
         quiet: bool = False,
+        **flags: Any,
     ) -> None:
         self.request = request
         self.reply: dict[str, Any] | None = None
         self.halted: Halt | None = None
         self.quiet = quiet
+        self.output_size = 0
+        self._flags = flags | ({"quiet": True} if quiet else {"echo": True} if on_message else {})
         self._timeout = timeout
         self._on_timeout = on_timeout
         self._on_output = on_output
@@ -50,6 +55,10 @@ class Cell:
         self._ended = False
         self._abandoned = False
         self._told: list[Loss] = []
+
+    @property
+    def is_code(self) -> bool:
+        return self.request.type == "execute_request"
 
     def halt(self, why: Halt = "interrupted") -> None:
         """Stop it: with SIGINT, and with the sandbox if that is not heeded."""
@@ -81,16 +90,20 @@ class Cell:
             # It was dead already when the request came, so nothing ran and nothing runs twice.
             if last_try or self.halted or not kernel.died.result().idle:
                 break
+        seconds, self.output_size = time.monotonic() - started, exchange.size
         death = kernel.died.result() if self.reply is None else None
-        return self._result(exchange, death, seat, earlier, settings, time.monotonic() - started)
+        if death and seat.keepsake.variables:
+            # The result may say "restored" only once it is so. If this fails, the next call tries.
+            with contextlib.suppress(KernelPoolError):
+                await seat.live()
+        return self._result(exchange, death, seat, earlier, settings, seconds)
 
     async def _attend(self, kernel: Kernel, exchange: Exchange, seat: Seat) -> None:
         """Wait until the kernel has replied, or is dead."""
         loop = asyncio.get_running_loop()
         self._ended, self._wake = False, loop.create_future()
-        flags = {"quiet": True} if self.quiet else {"echo": True} if self._on_message else {}
-        kernel.send(self.request, exchange, self._end, **flags)
-        deadline = loop.call_later(self._timeout, self.halt, "timeout")
+        kernel.send(self.request, exchange, self._end, **self._flags)
+        deadline = loop.call_later(min(self._timeout, 1e9), self.halt, "timeout")
         try:
             await self._wake
         finally:
@@ -116,6 +129,10 @@ class Cell:
         self._ended = True
         if self._wake:
             resolve(self._wake, None)
+
+    def _used_a_shell(self, stdout: str) -> bool:
+        code = str(self.request.content.get("code"))
+        return ("!" in code or "%" in code) and bool(notices.SHELL_FAILURE.search(stdout[-2000:]))
 
     def _verdict(self, exchange: Exchange, death: Death | None) -> tuple[Status, int]:
         status: Status
@@ -164,7 +181,7 @@ class Cell:
             told += [notices.timeout(self._timeout), notices.KEPT, notices.TIMEOUT_ADVICE]
         elif status == "interrupted":
             told += [notices.INTERRUPTED, notices.KEPT]
-        elif error or stderr or "ERROR: " in stdout[-2000:]:
+        elif error or stderr or (stdout and self._used_a_shell(stdout)):
             told.append(notices.wall(error, stdout[-2000:] + stderr[-2000:], settings.limits) or "")
         told += notices.truncation(exchange, settings.limits)
         workspace = _worst([loss.workspace for loss in losses])

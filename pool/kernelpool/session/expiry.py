@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import time
 from collections.abc import Callable, Iterator
 
 from ..config import Settings
@@ -16,11 +17,20 @@ class Expiry:
     def __init__(self, settings: Settings, on_expiry: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._idle_seconds = settings.idle_timeout or math.inf
-        self._end_of_life = self._loop.time() + (settings.max_lifetime or math.inf)
+        self._lifetime = settings.max_lifetime or math.inf
         self._on_expiry = on_expiry
+        self._end_of_life = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self.calls = 0
         self.last_used = self._loop.time()
+        self.born = time.time()
+
+    def start(self, born: float | None = None) -> None:
+        """`born` is when the lease began, by the wall clock, which goes on over a restart."""
+        self.cancel()
+        self.born = self.born if born is None else born
+        self._end_of_life = self._loop.time() + self._lifetime - (time.time() - self.born)
+        self.touch()
         self._arm(self.last_used + self._idle_seconds)
 
     def touch(self) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..kernel import Death, Exchange
 from ..limits import MAX_FILES, MAX_OUTPUTS, Limits, format_size
 from ..result import CellError, Fate
 from ..text import count, listing, one_line
+from .checkpoint import State
 from .spool import Haul
 
 # Linux's numbers, which are not every host's.
@@ -18,21 +19,36 @@ _SIGNALS = (
 )
 
 
+_GONE = "Variables and imports are gone"
+_BACK = "Variables were restored as they were after the last finished cell"
+
+
 @dataclass(frozen=True)
 class Loss:
-    """A sandbox that a conversation lost."""
+    """A change of sandbox under a conversation, and what came through it."""
 
-    what: str
-    survived: str = "Variables, imports and files are gone."
+    what: str  # empty when nothing went wrong: the caller restored it, or it woke
     advice: str = ""
+    variables: str = _GONE
+    files: str = "so are the files in /workspace"
+    missing: str = ""  # sentences that name single variables
+    left_behind: str = ""  # and single files
     state: Fate = "lost"
     workspace: Fate = "lost"
 
+    def _story(self) -> str:
+        survived = "; ".join(filter(None, (self.variables, self.files))) + "."
+        if not self.what and self.variables == _BACK and self.workspace != "lost":
+            survived = ""
+        return " ".join(filter(None, (self.what, survived, self.missing, self.left_behind)))
+
     def now(self) -> str:
-        return f"{self.what} {self.survived} {self.advice}".strip()
+        return f"{self._story()} {self.advice}".strip()
 
     def earlier(self) -> str:
-        return f"Before this cell ran, the sandbox was replaced. {self.what} {self.survived}"
+        return (
+            "Before this cell ran, the sandbox was replaced. " * bool(self.what)
+        ) + self._story()
 
 
 def timeout(seconds: float) -> str:
@@ -76,7 +92,7 @@ def cause(death: Death, limits: Limits, in_cell: bool) -> tuple[str, str]:
         case "exit":
             return (
                 f"Crashed: the Python process exited with code {status}.",
-                "To end a cell early, use sys.exit() and not os._exit().",
+                "If the cell called os._exit() or os.exec, use sys.exit() or subprocess.",
             )
         case "link":
             return (
@@ -94,26 +110,59 @@ def cause(death: Death, limits: Limits, in_cell: bool) -> tuple[str, str]:
             return "Crashed: the sandbox stopped answering.", again
 
 
-def survivors(haul: Haul | None) -> str:
+def with_files(loss: Loss, haul: Haul | None, held: int) -> Loss:
+    """`held` counts the host's copies, which are older ones if there is no haul."""
     if haul is None:
-        return "Variables, imports and the files in /workspace are gone."
-    text = "Variables and imports are gone"
+        if not held:
+            return replace(loss, files="the files in /workspace are gone")
+        files = "the files in /workspace are as they were at the last checkpoint"
+        return replace(loss, files=files, workspace="restored")
+    files = ""
     if haul.files:
-        some = "the " if haul.whole else ""
         verb = "was" if haul.files == 1 else "were"
-        text += f"; {some}{count(haul.files, 'file')} in /workspace {verb} kept"
-    return f"{text}.{left_behind(haul)}"
+        files = f"{'the ' * haul.whole}{count(haul.files, 'file')} in /workspace {verb} kept"
+    workspace: Fate = "kept" if haul.whole else "lost"
+    return replace(loss, files=files, left_behind=left_behind(haul), workspace=workspace)
 
 
 def left_behind(haul: Haul) -> str:
-    text = ""
+    told = []
     if haul.missed:
-        text += f" These files could not be kept: {listing(haul.missed)}."
+        told.append(f"These files could not be kept: {listing(haul.missed)}.")
     if haul.unlisted:
-        text += f" {count(haul.unlisted, 'file')} with too long a path could not be kept."
+        told.append(f"{count(haul.unlisted, 'file')} with too long a path could not be kept.")
     if haul.special:
-        text += f" Links and special files are not kept: {listing(haul.special)}."
-    return text
+        told.append(f"Links and special files are not kept: {listing(haul.special)}.")
+    return " ".join(told)
+
+
+def inherited(state: State) -> Loss:
+    return Loss("", files="", left_behind=state.notice, workspace="restored")
+
+
+def restored(behind: int, why: str) -> str:
+    if not behind:
+        return _BACK
+    return (
+        f"Variables were restored as they were {count(behind, 'finished cell')} ago; "
+        f"later changes were not saved, because {why}"
+    )
+
+
+def unsaved(why: str) -> str:
+    return f"{_GONE}: they could not be saved, because {why}"
+
+
+def unloaded(why: str) -> str:
+    return f"{_GONE}: they could not be restored, because {why}"
+
+
+def missing(lost: list[str]) -> str:
+    if not lost:
+        return ""
+    names = [description.partition(" ")[0] for description in lost[8:]]
+    more = f"; also {listing(names, 40)}" if names else ""
+    return f"These variables could not be restored: {', '.join(lost[:8])}{more}."
 
 
 def truncation(exchange: Exchange, limits: Limits) -> list[str]:
@@ -143,6 +192,10 @@ _NO_PROCESSES = re.compile(
 )
 
 
+# How a shell or pip words a failure. Such a cell ends well, with this in what it printed.
+SHELL_FAILURE = re.compile(r"^(?:ERROR|[\w/.-]{2,20}): ", re.MULTILINE)
+
+
 def wall(error: CellError | None, printed: str, limits: Limits) -> str | None:
     """The explanation for an error that one of the walls caused. `printed` is what a shell said."""
     text = f"{error.name}: {error.value[:2000]}" if error else printed[-2000:]
@@ -151,9 +204,8 @@ def wall(error: CellError | None, printed: str, limits: Limits) -> str | None:
             "This sandbox has no network, so nothing can be downloaded or installed. "
             "Work with the files in /workspace and the packages that are installed."
         )
-    if not error:
-        return None
-    if error.name == "ModuleNotFoundError" or "Missing optional dependency" in text:
+    error = error or CellError("", "", "")
+    if error.name == "ModuleNotFoundError" or "Missing optional dependency" in error.value:
         name = re.search("['`]([^'`]+)['`]", error.value[:2000])
         missing = f"The module {one_line(name[1], 80)!r}" if name else "That package"
         return f"{missing} is not installed in this sandbox. Use one that is (see `%pip list`)."

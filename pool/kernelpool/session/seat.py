@@ -1,24 +1,26 @@
-"""The sandbox that a conversation has now, and the move to the next when that one dies."""
+"""The sandbox that a conversation has now, and the move to the next one."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Protocol
 
 from ..config import Settings
 from ..errors import BackendError, Closed
 from ..kernel import Kernel, Message
 from ..kernel.transfer import SandboxEnded, Transfer
-from ..result import Fate
 from ..tasks import Tasks, settled
 from ..text import one_line
-from . import notices
+from . import notices, variables
+from .checkpoint import State
+from .keepsake import Keepsake
 from .notices import Loss
-from .spool import Haul, Spool
+from .spool import Spool
+from .variables import NotMoved
 
-SALVAGE_PATIENCE = 3.0
-_ATTEMPTS = 3
+_ATTEMPTS = 4
 
 
 class Supply(Protocol):
@@ -32,21 +34,30 @@ class Supply(Protocol):
 
 
 class Seat:
-    def __init__(self, kernel: Kernel, settings: Settings, supply: Supply, tasks: Tasks) -> None:
+    def __init__(self, settings: Settings, supply: Supply, tasks: Tasks) -> None:
         self.kernel: Kernel | None = None
+        self.keepsake = Keepsake(settings, tasks)
         self.untold: list[Loss] = []  # what the next result has to say
         self.carry_files = True
+        self.wake: Callable[[], Awaitable[None]] | None = None  # set while the session sleeps
         self._settings = settings
         self._supply = supply
         self._tasks = tasks
-        self._spool: Spool | None = None
+        self._pending: Loss | None = None  # to be retold once the variables are back
         self._burial: asyncio.Task[None] | None = None
         self._renewal: asyncio.Task[None] | None = None
         self._listener: Callable[[Message], None] | None = None
         self._closed: Closed | None = None
-        self._occupy(kernel)
 
-    def _occupy(self, kernel: Kernel) -> None:
+    @property
+    def why_closed(self) -> str:
+        return str(self._closed or "The sandbox was given up.")
+
+    @property
+    def is_moving(self) -> bool:
+        return any(task and not task.done() for task in (self._burial, self._renewal))
+
+    def occupy(self, kernel: Kernel) -> None:
         self.kernel, self._burial = kernel, None
         kernel.on_death = lambda _: self.bury()
         if self._listener:
@@ -57,9 +68,15 @@ class Seat:
         if self.kernel:
             self.kernel.listen(listener)
 
-    @property
-    def why_closed(self) -> str:
-        return str(self._closed or "The sandbox was given up.")
+    def tell(self, loss: Loss) -> None:
+        # Cells that nobody waits for could pile these up; the first and the last tell the story.
+        self.untold = [*self.untold[:1], loss]
+
+    def inherit(self, state: State) -> None:
+        """Have the next sandbox furnished from a checkpoint."""
+        self.keepsake.spool, self.keepsake.variables = Spool(state.files), state.variables
+        self._pending = notices.inherited(state)
+        self.tell(self._pending)
 
     async def live(self) -> Kernel:
         """The kernel, after a replacement if one is due."""
@@ -88,22 +105,13 @@ class Seat:
             what, advice = notices.cause(death, self._settings.limits, in_cell=not death.idle)
             why = Loss(what, advice=advice)
             reason = "oom" if death.cause in ("oom", "host_oom") else "crashed"
-        haul = await self._salvage(kernel) if self.carry_files else None
-        workspace: Fate = "kept" if haul and haul.whole else "lost"
-        self.tell(Loss(why.what, notices.survivors(haul), why.advice, "lost", workspace))
+        keepsake = self.keepsake
+        haul = await keepsake.salvage(kernel) if self.carry_files else None
+        self._pending = notices.with_files(why, haul, keepsake.spool.files)
+        if self._settings.checkpoints and keepsake.behind and not keepsake.variables:
+            self._pending = replace(self._pending, variables=notices.unsaved(keepsake.why_behind))
+        self.tell(self._pending)
         self._release(reason or "crashed")
-
-    def tell(self, loss: Loss) -> None:
-        # Cells that nobody waits for could pile these up; the first and the last tell the story.
-        self.untold = [*self.untold[:1], loss]
-
-    async def _salvage(self, kernel: Kernel) -> Haul | None:
-        transfer = Transfer(kernel, SALVAGE_PATIENCE)
-        try:
-            self._spool = Spool()
-            return await self._spool.fill(transfer, self._settings.limits.workspace, unlock=True)
-        except OSError:
-            return None
 
     def renew(self) -> asyncio.Task[None]:
         if not self._renewal or self._renewal.done():
@@ -111,47 +119,65 @@ class Seat:
         return self._renewal
 
     async def _renew(self) -> None:
-        await settled(self.bury(), None)
+        if self.kernel:
+            await settled(self.bury(), None)
+        if self.wake:
+            await self.wake()
         kernel = await self._supply.take(urgent=True)
         try:
-            if self._spool:
-                await self._refill(kernel, self._spool)
-        except (SandboxEnded, TimeoutError):
-            self._supply.retire(kernel, "crashed")  # the spool is still whole, for the next one
+            await self._furnish(kernel)
+        except (SandboxEnded, TimeoutError, NotMoved):
+            self._supply.retire(kernel, "crashed")  # the files are still held, for the next one
         except BaseException:
             self._supply.retire(kernel, "closed")
             raise
         else:
-            self._drop_spool()
-            self._occupy(kernel)
+            if not self._settings.checkpoints:
+                self.keepsake = Keepsake(self._settings, self._tasks)
+            self.occupy(kernel)
 
-    async def _refill(self, kernel: Kernel, spool: Spool) -> None:
+    async def _furnish(self, kernel: Kernel) -> None:
+        keepsake = self.keepsake
         try:
-            await spool.pour(Transfer(kernel, self._settings.patience))
+            await keepsake.spool.pour(Transfer(kernel, self._settings.patience))
         except (SandboxEnded, TimeoutError):
             raise
-        except OSError as error:  # they collide with what `setup` wrote
-            what = f"Not all files could be put back ({one_line(str(error))})."
-            self.tell(Loss(what, "Check what /workspace holds."))
+        except OSError as error:  # a smaller workspace, or they collide with what `setup` wrote
+            files = f"not all files could be put back ({one_line(str(error))})"
+            self._retell(files=files, workspace="lost")
+        if not keepsake.variables:
+            return
+        try:
+            lost = await variables.push(kernel, keepsake.variables)
+        except NotMoved as why:
+            if not kernel.died.done() or kernel.died.result().cause not in ("vanished", "engine"):
+                keepsake.variables = None
+                self._retell(variables=notices.unloaded(str(why)))
+            raise
+        back = notices.restored(keepsake.behind, keepsake.why_behind)
+        self._retell(variables=back, state="restored", missing=notices.missing(lost))
+        keepsake.behind = 0
+
+    def _retell(self, **changes: str) -> None:
+        earlier = self._pending or Loss("")
+        self._pending = replace(earlier, **changes)  # type: ignore[arg-type]
+        self.untold = [loss for loss in self.untold if loss is not earlier]
+        self.tell(self._pending)
 
     def clear(self, reason: str) -> None:
         """Give up the sandbox and all that was kept of earlier ones."""
         for task in (self._renewal, self._burial):
             if task:
                 task.cancel()
-        self._renewal = self._burial = None
+        self._renewal = self._burial = self._pending = None
         self.untold = []
-        self._drop_spool()
+        self.keepsake.stop()
+        self.keepsake = Keepsake(self._settings, self._tasks)
         self._release(reason)
 
     def close(self, closed: Closed) -> None:
         self._closed = closed
         self.clear(closed.reason)
-
-    def _drop_spool(self) -> None:
-        spool, self._spool = self._spool, None
-        if spool:
-            spool.close()
 
     def _release(self, reason: str) -> None:
         kernel, self.kernel = self.kernel, None

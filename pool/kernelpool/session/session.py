@@ -8,19 +8,27 @@ import errno
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from ..config import Settings, check_code, check_seconds
-from ..errors import Closed
-from ..kernel import Kernel, Message
+from ..config import Settings, check_code, check_key, check_seconds
+from ..errors import Closed, LimitExceeded
+from ..kernel import Message
 from ..records import Variable
 from ..result import Output, Result
 from ..tasks import Tasks, settled
 from ..text import one_line
+from .capture import capture
 from .cell import Cell
+from .checkpoint import Checkpoint, State
 from .expiry import Expiry
 from .files import AsyncFiles
+from .history import History
 from .seat import Seat, Supply
+from .turns import Turns
+from .variables import NotMoved
+
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
 
 OnOutput = Callable[[Output], object]
 
@@ -28,34 +36,36 @@ FORKED = "A pool belongs to the process that opened it, and this is a fork. Open
 
 
 class Landlord(Protocol):
-    """What a session tells its pool."""
+    """What a session needs of its pool."""
+
+    image: str
+
+    async def lease(self, key: str | None, restore: State | None = None) -> AsyncSession: ...
 
     def cell_ended(self, session: AsyncSession, result: Result) -> None: ...
 
-    def lease_ended(self, session: AsyncSession, closed: Closed) -> None: ...
+    def lease_idle(self, session: AsyncSession) -> None:
+        """End it, or put it to sleep."""
+
+    def lease_ended(self, session: AsyncSession, closed: Closed) -> asyncio.Task[None] | None:
+        """Returns the deletion of what the store held of it, if there is a store."""
 
 
 class AsyncSession:
     """One conversation's kernel and files. Get one from `AsyncPool.lease`."""
 
     def __init__(
-        self,
-        key: str | None,
-        kernel: Kernel,
-        settings: Settings,
-        supply: Supply,
-        tasks: Tasks,
-        landlord: Landlord,
+        self, key: str | None, settings: Settings, supply: Supply, tasks: Tasks, landlord: Landlord
     ) -> None:
         self._key = key
         self._settings = settings
         self._tasks = tasks
         self._landlord = landlord
         self._pid = os.getpid()
-        self._seat = Seat(kernel, settings, supply, tasks)
-        self._expiry = Expiry(settings, self._end)
-        self._turn = asyncio.Lock()
-        self._current: Cell | None = None
+        self._seat = Seat(settings, supply, tasks)
+        self._turns = Turns(self._seat, settings, tasks)
+        self._history = History()
+        self._expiry = Expiry(settings, self._on_expiry)
         self._closed: Closed | None = None
         self._files = AsyncFiles(self._seat, settings, self._in_use)
 
@@ -103,14 +113,16 @@ class AsyncSession:
     async def interrupt(self) -> None:
         """Stop the running cell, if there is one. It gets SIGINT, and is killed if it goes on."""
         with self._in_use():
-            if self._current and not self._current.quiet:
-                self._current.halt()
+            if self._turns.current and not self._turns.current.quiet:
+                self._turns.current.halt()
 
     async def reset(self) -> None:
         """Go on in a fresh, empty sandbox, once the cells before this call have ended."""
         with self._in_use():
-            async with self._turn:
+            async with self._turns.take():
                 self._check_open()
+                if self._seat.wake:
+                    await self._seat.live()
                 self._seat.clear("reset")
                 await self._seat.live()
 
@@ -123,10 +135,34 @@ class AsyncSession:
             if isinstance(row, list) and len(row) == 3
         ]
 
+    async def checkpoint(self) -> Checkpoint:
+        """The variables and the files as they are now, once the cells before this have ended."""
+        with self._in_use():
+            async with self._turns.take():
+                try:
+                    return Checkpoint(await self._capture(insist=False))
+                except NotMoved as why:
+                    self._check_open()
+                    raise LimitExceeded(
+                        f"The variables could not be saved, because {why}. "
+                        "Delete the large ones, or raise the limits."
+                    ) from None
+
+    async def fork(self, key: str | None = None) -> AsyncSession:
+        """A new lease that starts with a copy of this one's variables and files."""
+        return await self._fork(None if key is None else check_key(key))
+
+    async def notebook(self) -> NotebookNode:
+        """The conversation's latest cells, failures included. `nbformat.write` saves it."""
+        with self._in_use():
+            if self._seat.wake:
+                await self._seat.live()
+            return self._history.notebook()
+
     async def close(self) -> None:
-        """End the lease. The sandbox is destroyed in the background."""
-        if os.getpid() == self._pid:
-            self._end("closed")
+        """End the lease, and delete any stored state. The sandbox goes in the background."""
+        if os.getpid() == self._pid and (deletion := self._end("closed")):
+            await asyncio.shield(deletion)
 
     # The rest is for the pool, the blocking face and the adapters.
 
@@ -163,7 +199,7 @@ class AsyncSession:
 
     def _send_sigint(self) -> None:
         """Interrupt as a notebook does: a cell that goes on is left to its deadline."""
-        if self._seat.kernel and self._current and not self._current.quiet:
+        if self._seat.kernel and self._turns.current and not self._turns.current.quiet:
             self._seat.kernel.interrupt()
 
     async def _memory(self) -> int | None:
@@ -181,17 +217,26 @@ class AsyncSession:
 
     async def _perform(self, cell: Cell) -> Result:
         with self._in_use():
-            async with self._turn:
-                self._current = cell
-                try:
-                    result = await cell.run(self._seat, self._settings)
-                finally:
-                    self._current = None
+            result = await self._turns.perform(cell)
         if not (self._seat.kernel or self._closed) and self._seat.carry_files:
             self._seat.renew()
-        if not cell.quiet:
+        if cell.is_code:
+            self._history.add(str(cell.request.content.get("code")), result, cell.output_size)
             self._landlord.cell_ended(self, result)
         return result
+
+    async def _capture(self, *, insist: bool) -> State:
+        """The caller has the turn."""
+        await self._seat.live()  # which wakes the history too
+        base = State(self._landlord.image, history=list(self._history.cells))
+        return await capture(base, self._seat, self._turns, self._settings, insist=insist)
+
+    def _inherit(self, state: State) -> None:
+        self._history = History(state.history)
+        self._seat.inherit(state)
+
+    async def _fork(self, key: str | None) -> AsyncSession:
+        return await self._landlord.lease(key, (await self.checkpoint())._state)
 
     @contextlib.contextmanager
     def _attending(self, cell: Cell) -> Iterator[None]:
@@ -223,9 +268,15 @@ class AsyncSession:
         self._check_open()
         return self._expiry.held()
 
-    def _end(self, reason: str) -> None:
+    def _on_expiry(self, reason: str) -> None:
+        if reason == "idle":
+            self._landlord.lease_idle(self)
+        else:
+            self._end(reason)
+
+    def _end(self, reason: str) -> asyncio.Task[None] | None:
         if self._closed:
-            return
+            return None
         settings = self._settings
         story = {
             "closed": "The session was closed.",
@@ -236,4 +287,4 @@ class AsyncSession:
         self._closed = Closed(story[reason], reason)
         self._expiry.cancel()
         self._seat.close(self._closed)
-        self._landlord.lease_ended(self, self._closed)
+        return self._landlord.lease_ended(self, self._closed)

@@ -1,19 +1,18 @@
-"""A workspace's files, held on the host between two sandboxes."""
+"""A copy of a workspace's files, held on the host."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-import os
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 from ..kernel.transfer import Entry, Transfer
-from ..kernel_image.guest.frames import CHUNK
+from .blob import Blob, Span
 
 _PAGE = 4096
+
+Held = dict[str, tuple[Entry, Span]]
 
 
 @dataclass
@@ -31,47 +30,50 @@ class Haul:
 
 
 class Spool:
-    """One nameless temporary file, so no path from a sandbox is ever a path on the host, and
-    nothing is left when the owner is killed."""
+    def __init__(self, held: Held | None = None) -> None:
+        self.held = dict(held or {})
+        self._blob: Blob | None = None
 
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._end = 0
-        self.entries: dict[str, tuple[Entry, int]] = {}  # with the offset of the file's bytes
+    @property
+    def files(self) -> int:
+        return sum(entry.is_file for entry, _ in self.held.values())
 
-    def close(self) -> None:
-        self._file.close()
+    async def update(self, transfer: Transfer, room: int, *, final: bool) -> Haul:
+        """Match the workspace's folders and regular files. Raises only if it cannot list them.
 
-    def add(self, entry: Entry, offset: int = 0, data: bytes = b"") -> None:
-        """Append a chunk of a file. It counts as held once its last chunk is in."""
-        view = memoryview(data)
-        while view:
-            written = os.pwrite(self._file.fileno(), view, self._end)
-            self._end, view = self._end + written, view[written:]
-        if entry.is_dir or offset + len(data) == entry.size:
-            self.entries[entry.path] = (entry, self._end - entry.size)
-
-    def chunks(self, entry: Entry, start: int) -> Iterator[bytes]:
-        for offset in range(0, 0 if entry.is_dir else entry.size, CHUNK):
-            yield os.pread(self._file.fileno(), min(CHUNK, entry.size - offset), start + offset)
-
-    async def fill(self, transfer: Transfer, room: int, unlock: bool = False) -> Haul:
-        """Take the folders and regular files. Raises OSError only if they cannot be listed."""
-        entries, unlisted = await transfer.list("", deep=True, unlock=unlock)
-        entries = [entry for entry in entries if entry.path]
-        files = sorted((entry for entry in entries if entry.is_file), key=lambda e: e.size)
-        for entry in entries:
-            if entry.is_dir:
-                self.add(entry)
+        A file that cannot be taken keeps its earlier copy. Unless this is the `final` update,
+        one whose size and time are unchanged is not read again.
+        """
+        entries, unlisted = await transfer.list("", deep=True, unlock=final)
+        listed = {entry.path: entry for entry in entries if entry.path}
+        self.held = {
+            path: held
+            for path, held in self.held.items()
+            if path in listed and listed[path].is_file and held[0].is_file
+        }
+        renew = final or not self._blob or self._blob.size > 2 * room
+        files = sorted((entry for entry in listed.values() if entry.is_file), key=lambda e: e.size)
         # Sparse files and hard links can add up to more than a workspace holds.
         pages = accumulate(math.ceil(file.size / _PAGE) for file in files)
         fitting = [f for f, n in zip(files, pages, strict=True) if n <= math.ceil(room / _PAGE)]
-        with contextlib.suppress(OSError):  # the smallest come first; the rest are named as missed
-            await transfer.fetch(fitting, self.add)
-        missed = [file.path for file in files if file.path not in self.entries]
-        special = [entry.path for entry in entries if not (entry.is_file or entry.is_dir)]
+        fresh = (
+            set() if renew else {path for path, (e, _) in self.held.items() if e == listed[path]}
+        )
+        if listed:
+            blob = self._blob = Blob() if renew or not self._blob else self._blob
+            self.held |= {path: (e, blob.last(0)) for path, e in listed.items() if e.is_dir}
+
+            def add(entry: Entry, offset: int, data: bytes) -> None:
+                blob.append(data)
+                if offset + len(data) == entry.size:
+                    self.held[entry.path] = (entry, blob.last(entry.size))
+                    fresh.add(entry.path)
+
+            with contextlib.suppress(OSError):  # the smallest come first, and the rest are named
+                await transfer.fetch([file for file in fitting if file.path not in fresh], add)
+        missed = [file.path for file in files if file.path not in fresh]
+        special = [path for path, entry in listed.items() if not (entry.is_file or entry.is_dir)]
         return Haul(len(files) - len(missed), missed, unlisted, special)
 
     async def pour(self, transfer: Transfer) -> None:
-        held = self.entries.values()
-        await transfer.store((entry, self.chunks(entry, start)) for entry, start in held)
+        await transfer.store((entry, span.chunks()) for entry, span in list(self.held.values()))

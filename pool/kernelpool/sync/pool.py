@@ -10,10 +10,10 @@ from ..config import Options
 from ..pool import AsyncPool
 from ..records import Stats
 from ..result import Result
-from ..session import AsyncSession
+from ..session import AsyncSession, Checkpoint
 from ..session.session import OnOutput
 from .portal import Portal
-from .session import Session
+from .session import Session, end_unless_keyed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -42,19 +42,19 @@ class Pool:
 
     def _face(self, core: AsyncSession) -> Session:
         with self._faces_lock:
-            return self._faces.setdefault(core, Session(core, self._portal, self))
+            return self._faces.setdefault(core, Session(core, self._portal, self._face))
 
-    def lease(self, key: str | None = None) -> Session:
+    def lease(self, key: str | None = None, *, restore: Checkpoint | None = None) -> Session:
         """A session: the key's own if it has one, else a new one, after a wait if the pool is full.
 
         Leaving `with` ends a lease that has no key. One with a key lasts until it is closed or
-        expires.
+        expires. `restore` starts the new session from a checkpoint.
         """
 
         async def lease() -> AsyncSession:
-            return await self._core.lease(key)
+            return await self._core.lease(key, restore=restore)
 
-        return self._face(self._portal.call(lease, undo=_end_unless_keyed))
+        return self._face(self._portal.call(lease, undo=end_unless_keyed))
 
     def get(self, key: str) -> Session | None:
         """The key's session, if it has one. This never creates one."""
@@ -69,7 +69,7 @@ class Pool:
     ) -> Result:
         """Run one cell in a sandbox of its own."""
         core = self._portal.call(
-            lambda: self._core._lease_for_one(code, timeout), undo=_end_unless_keyed
+            lambda: self._core._lease_for_one(code, timeout), undo=end_unless_keyed
         )
         with self._face(core) as session:
             return session.run(code, timeout=timeout, on_output=on_output)
@@ -77,6 +77,10 @@ class Pool:
     def wait(self) -> None:
         """Wait until the stock is full."""
         self._portal.call(self._core.wait)
+
+    def describe(self) -> str:
+        """The sandboxes, for a tool's description: limits, packages, what lasts, no network."""
+        return self._portal.call(self._core.describe)
 
     def stats(self) -> Stats:
         if not self._portal.usable:
@@ -86,8 +90,3 @@ class Pool:
     def close(self) -> None:
         """End every lease, and wait until every sandbox is gone."""
         self._portal.stop(self._core.close)
-
-
-def _end_unless_keyed(session: AsyncSession) -> None:
-    if session.key is None:
-        session._end("closed")

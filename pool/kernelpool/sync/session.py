@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 from ..config import HostPath
 from ..errors import Closed
 from ..records import FileInfo, Variable
 from ..result import Output, Result
-from ..session import AsyncSession
+from ..session import AsyncSession, Checkpoint
 from ..session.files import AsyncFiles
 from ..session.session import OnOutput
 from .portal import Portal
+
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
 
 _FileInfos = list[FileInfo]  # `list` means the method inside the class
 
@@ -54,10 +59,12 @@ class Files:
 class Session:
     """One conversation's kernel and files. Get one from `Pool.lease`."""
 
-    def __init__(self, core: AsyncSession, portal: Portal, owner: object) -> None:
+    def __init__(
+        self, core: AsyncSession, portal: Portal, face: Callable[[AsyncSession], Session]
+    ) -> None:
         self._core = core
         self._portal = portal
-        self._owner = owner  # a pool closes when nothing refers to it
+        self._face = face  # the pool's method: a pool closes when nothing refers to it
 
     def __repr__(self) -> str:
         return repr(self._core)
@@ -73,7 +80,7 @@ class Session:
 
     @property
     def files(self) -> Files:
-        return Files(self._core.files, self._portal, self._owner)
+        return Files(self._core.files, self._portal, self)
 
     def __enter__(self) -> Session:
         return self
@@ -121,7 +128,25 @@ class Session:
         """The names that cells have bound, each with a short summary."""
         return self._portal.call(self._core.variables)
 
+    def checkpoint(self) -> Checkpoint:
+        """The variables and the files as they are now."""
+        return self._portal.call(self._core.checkpoint)
+
+    def fork(self, key: str | None = None) -> Session:
+        """A new lease that starts with a copy of this one's variables and files."""
+        return self._face(self._portal.call(lambda: self._core.fork(key), undo=end_unless_keyed))
+
+    def notebook(self) -> NotebookNode:
+        """The conversation's latest cells, failures included. `nbformat.write` saves it."""
+        return self._portal.call(self._core.notebook)
+
     def close(self) -> None:
-        """End the lease. The sandbox is destroyed in the background."""
+        """End the lease, and delete any stored state. The sandbox goes in the background."""
         with contextlib.suppress(Closed):
             self._portal.call(self._core.close)
+
+
+def end_unless_keyed(session: AsyncSession) -> None:
+    """For a lease that Ctrl-C kept from its caller. A keyed one can be asked for again."""
+    if session.key is None:
+        session._end("closed")

@@ -1,0 +1,171 @@
+"""Reads saved variables back into a kernel.
+
+Checkpoints on users' disks name this module's functions. Keep each name and its arguments for ever.
+docs/checkpoints.md describes the layout.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import importlib
+import importlib.util
+import io
+import json
+import linecache
+import marshal
+import os
+import pickle
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+END, FAILED = 0, 0xFFFFFFFF  # in place of a block's length
+
+
+def function(code: types.CodeType, name: str, closure: Any) -> types.FunctionType:
+    """A cell's function sees the live namespace, not a copy of it."""
+    return types.FunctionType(code, vars(sys.modules["__main__"]), name, None, closure)
+
+
+def fill(target: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(target, name, value)
+
+
+def cell() -> types.CellType:
+    return types.CellType()
+
+
+def cached(wrapped: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(wrapped)
+
+
+def module(name: str, submodules: list[str]) -> types.ModuleType:
+    found = importlib.import_module(name)
+    for submodule in submodules:
+        if submodule not in sys.modules:
+            with contextlib.suppress(Exception):
+                importlib.import_module(submodule)
+    return found
+
+
+def closed_file() -> io.StringIO:
+    """What `with open(...) as f` leaves behind. Opening the file again could empty it."""
+    file = io.StringIO()
+    file.close()
+    return file
+
+
+def stream(name: str) -> Any:
+    return getattr(sys, f"__{name}__")
+
+
+def signature(code: types.CodeType) -> list[Any]:
+    """What tells a function from the others in its cell, under any Python."""
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return [code.co_name, code.co_firstlineno, arguments, code.co_freevars]
+
+
+def code(
+    magic: bytes, bytecode: bytes, filename: str, source: str | None, mark: list[Any], nth: int
+) -> Any:
+    """Bytecode is for one version of Python. Any other compiles the cell's source again."""
+    if source is not None:
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+    if magic == importlib.util.MAGIC_NUMBER:
+        return marshal.loads(bytecode)
+    if source is None:
+        raise ValueError("its code was generated under another version of Python")
+    return alike(source, filename, mark)[nth]
+
+
+def alike(source: str, filename: str, mark: list[Any]) -> list[types.CodeType]:
+    """The functions in a cell that have this signature, in order: lambdas on one line."""
+    top = compile(source, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    return [inner for inner in _nested(top) if signature(inner) == mark]
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield constant
+            yield from _nested(constant)
+
+
+class _Record(io.RawIOBase):
+    """One record's blocks as a file, so that a failed load cannot run into the next record."""
+
+    def __init__(self, source: BinaryIO) -> None:
+        self._source = source
+        self._left = 0
+        self._ended = False
+        self.failed = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._left and not self._ended:
+            size = self._source.read(4)
+            if len(size) < 4:
+                raise EOFError("the saved variables end too soon")
+            self._left = int.from_bytes(size, "big")
+            self._ended, self.failed = self._left in (END, FAILED), self._left == FAILED
+        if self._ended:
+            return 0
+        got: int = self._source.readinto(memoryview(buffer)[: self._left])  # type: ignore[attr-defined]
+        if not got:
+            raise EOFError("the saved variables end too soon")
+        self._left -= got
+        return got
+
+
+class _Unpickler(pickle.Unpickler):
+    shared: list[Any]  # by variable: its objects that later variables also hold, or its name
+
+    def persistent_load(self, pid: Any) -> Any:
+        owner = self.shared[pid[0]]
+        if isinstance(owner, str):
+            raise ValueError(f"it shares data with {owner}")
+        return owner[pid[1]]
+
+
+def why(error: BaseException) -> str:
+    try:
+        return str(error)[:100] or type(error).__name__
+    except Exception:
+        return type(error).__name__
+
+
+def load(shell: Any, source: BinaryIO) -> list[list[str]]:
+    """Bind every variable that loads. Returns the others, each with the reason."""
+    header = json.load(_Record(source))
+    with contextlib.suppress(OSError):
+        os.chdir(header["cwd"])
+    for index, path in header["path"]:
+        if path not in sys.path:
+            sys.path.insert(index, path)
+    importlib.invalidate_caches()
+    # `setup` has run here too, and has made its own connections and the like again.
+    lost = [pair for pair in header["lost"] if pair[0] not in shell.user_ns]
+    shared: list[Any] = []
+    for name in header["names"]:
+        record = _Record(source)
+        reader = io.BufferedReader(record)
+        unpickler = _Unpickler(reader)
+        unpickler.shared = shared
+        problem = None
+        try:
+            shell.user_ns[name], exports = unpickler.load()
+        except (Exception, SystemExit) as error:
+            problem, exports = why(error), name
+        shared.append(exports)
+        while record.read(2**16):
+            pass
+        if problem:
+            lost.append([name, "it could not be saved" if record.failed else problem])
+    shell.execution_count = header["execution_count"]
+    return lost

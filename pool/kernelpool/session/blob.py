@@ -1,0 +1,43 @@
+"""Bytes from a sandbox, held on the host in a file that has no name.
+
+So no path from a sandbox is ever a path on the host, and nothing is left when the owner is killed.
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..kernel_image.guest.frames import CHUNK
+
+
+class Blob:
+    """It only grows, so a Span of it never changes. It goes with its last Span."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        with tempfile.TemporaryFile() as file:
+            self.fd = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+    def append(self, data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            written = os.pwrite(self.fd, view, self.size)
+            self.size, view = self.size + written, view[written:]
+
+    def last(self, size: int) -> Span:
+        return Span(self, self.size - size, size)
+
+
+class Span(NamedTuple):
+    blob: Blob
+    start: int
+    size: int
+
+    def chunks(self) -> Iterator[bytes]:
+        for offset in range(0, self.size, CHUNK):
+            yield os.pread(self.blob.fd, min(CHUNK, self.size - offset), self.start + offset)

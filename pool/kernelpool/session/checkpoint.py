@@ -1,0 +1,187 @@
+"""A conversation's state as a value, and its file. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..config import HostPath
+from ..kernel.paths import is_relative_path
+from ..kernel.transfer import Entry
+from ..kernel_image.guest.frames import CHUNK
+from ..limits import MIB
+from ..text import one_line, strict
+from .blob import Blob, Span
+from .history import Past
+from .spool import Held
+
+VERSION = 1
+PARTIAL_PREFIX = ".kernelpool-"
+
+_MAGIC = re.compile(rb"kernelpool checkpoint (\d{1,9})\n")
+_MAX_HEADER = 128 * MIB
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True)
+class State:
+    """All that is needed to go on with a conversation in a fresh sandbox."""
+
+    image: str
+    variables: Span | None = None
+    files: Held = field(default_factory=dict)
+    history: list[Past] = field(default_factory=list)
+    notice: str = ""  # what was already missing when it was taken
+    born: float | None = None  # when a stored lease began, by the wall clock
+
+
+class Checkpoint:
+    """A session's variables and files at one moment, from `session.checkpoint()` or `load`.
+
+    Restoring one runs code from it, in a sandbox only. The host never unpickles it.
+    """
+
+    def __init__(self, _state: State) -> None:
+        self._state = _state
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint of {self.image}>"
+
+    @property
+    def image(self) -> str:
+        """The image that it was taken in."""
+        return self._state.image
+
+    def save(self, path: HostPath) -> None:
+        """Write it to a file that only its owner can read. The file appears whole or not at all."""
+        write(self._state, Path(path).expanduser())
+
+    @classmethod
+    def load(cls, path: HostPath) -> Checkpoint:
+        """Read a saved one. A file that is cut, corrupt or too new raises ValueError."""
+        return cls(read(Path(path).expanduser()))
+
+
+def _pieces(state: State) -> Iterator[bytes]:
+    held = list(state.files.values())
+    header = {
+        "image": state.image,
+        "notice": state.notice,
+        "born": state.born,
+        "variables": state.variables.size if state.variables else None,
+        "files": [[entry.path, entry.mode, span.size, entry.mtime] for entry, span in held],
+        "history": state.history,
+    }
+    yield f"kernelpool checkpoint {VERSION}\n{json.dumps(header)}\n".encode()
+    for span in filter(None, [state.variables, *(span for _, span in held)]):
+        yield from span.chunks()
+
+
+def write(state: State, path: Path) -> None:
+    try:
+        fd, partial = tempfile.mkstemp(prefix=PARTIAL_PREFIX, dir=path.parent)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        with open(fd, "wb") as file:
+            digest = hashlib.sha256()
+            for piece in _pieces(state):
+                digest.update(piece)
+                file.write(piece)
+            file.write(digest.digest())
+            file.flush()
+            os.fsync(fd)
+        os.replace(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise
+
+
+def read(path: Path) -> State:
+    with path.open("rb") as file:
+        try:
+            return _read(file)
+        except _Unreadable as problem:
+            raise ValueError(f"{path} {problem} The file was left as it is.") from None
+
+
+class _Unreadable(Exception):
+    pass
+
+
+def _read(file: BinaryIO) -> State:
+    first = file.readline(40)
+    if not (magic := _MAGIC.fullmatch(first)):
+        raise _Unreadable("is not a kernelpool checkpoint, or was changed as if it were text.")
+    if int(magic[1]) > VERSION:
+        raise _Unreadable(
+            f"is a checkpoint of format {int(magic[1])}, and this kernelpool reads up to format "
+            f"{VERSION}. Upgrade kernelpool to a newer version."
+        )
+    line = file.readline(_MAX_HEADER)
+    if not line.endswith(b"\n"):
+        raise _Unreadable("is cut short: it ends inside its header.")
+    digest, blob = hashlib.sha256(first + line), Blob()
+    try:
+        state, size = _parse(json.loads(line), blob)
+    except (ValueError, TypeError, LookupError, RecursionError):
+        raise _Unreadable("is corrupt: its header is malformed.") from None
+    while blob.size < size and (chunk := file.read(min(CHUNK, size - blob.size))):
+        digest.update(chunk)
+        blob.append(chunk)
+    ending = file.read(_DIGEST_SIZE + 1)
+    if (missing := size + _DIGEST_SIZE - blob.size - len(ending)) > 0:
+        raise _Unreadable(f"is cut short: {missing:,} bytes are missing.")
+    if ending != digest.digest():
+        raise _Unreadable("is corrupt: its checksum does not match.")
+    return state
+
+
+def _natural(value: object) -> int:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError
+    return value
+
+
+def _parse(header: Any, blob: Blob) -> tuple[State, int]:
+    """The state, as spans of a blob that is yet to be filled, and that blob's size."""
+    size = header["variables"]
+    variables = None if size is None else Span(blob, 0, _natural(size))
+    offset, files = size or 0, {}
+    for path, mode, size, mtime in header["files"]:
+        entry = Entry(path, _natural(mode) & 0o177777, _natural(size), _natural(mtime))
+        if not is_relative_path(path) or stat.S_IFMT(entry.mode) not in (
+            stat.S_IFREG,
+            stat.S_IFDIR,
+        ):
+            raise ValueError
+        files[path] = (entry, Span(blob, offset, size))
+        offset += size
+    history = [_past(cell) for cell in header["history"]]
+    born = None if header["born"] is None else float(header["born"])
+    image, notice = one_line(header["image"]), one_line(header["notice"], 2000)
+    return State(image, variables, files, history, notice, born), offset
+
+
+def _past(cell: Any) -> Past:
+    cell = strict(cell, depth=-2)  # the outputs within it get the depth that they had
+    if not all(isinstance(output, dict) for output in cell["outputs"]):
+        raise ValueError
+    return Past(
+        number=_natural(cell["number"]),
+        code=str(cell["code"]),
+        status=str(cell["status"]),
+        notice=cell["notice"] and str(cell["notice"]),
+        outputs=list(cell["outputs"]),
+        size=_natural(cell["size"]),
+    )

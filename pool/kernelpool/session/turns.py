@@ -1,0 +1,94 @@
+"""One request at a time to a session's kernel, in order, with the checkpoints between them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator
+
+from ..config import Settings
+from ..errors import KernelPoolError
+from ..kernel import Kernel, Message
+from ..result import Result
+from ..tasks import Tasks, settled
+from . import variables
+from .cell import Cell
+from .seat import Seat
+from .variables import NotMoved
+
+
+class Turns:
+    def __init__(self, seat: Seat, settings: Settings, tasks: Tasks) -> None:
+        self.current: Cell | None = None
+        self._seat = seat
+        self._settings = settings
+        self._tasks = tasks
+        self._lock = asyncio.Lock()
+        self._automatic: tuple[Cell, asyncio.Task[None]] | None = None
+
+    @contextlib.asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        async with self._lock:
+            if self._automatic:
+                await self._await_automatic(*self._automatic)
+            yield
+
+    async def _await_automatic(self, cell: Cell, task: asyncio.Task[None]) -> None:
+        # It has no deadline of its own, as a kernel that is busy between cells harms nobody.
+        # One that keeps a caller waiting would have overrun that caller's cell as well.
+        if not await settled(task, max(self._settings.timeout, self._settings.patience)):
+            cell.halt("timeout")
+            await settled(task, None)
+        self._automatic = None
+
+    async def perform(self, cell: Cell) -> Result:
+        async with self.take():
+            result = await self._run(cell)
+            wanted = self._settings.checkpoints and self._seat.carry_files
+            if wanted and cell.is_code and cell.reply is not None:
+                self._seat.keepsake.cell_finished()
+                snapshot, tag = self._snapshot_request(math.inf)
+                self._automatic = (snapshot, self._tasks.spawn(self._keep(snapshot, tag)))
+        return result
+
+    async def _run(self, cell: Cell) -> Result:
+        self.current = cell
+        try:
+            return await cell.run(self._seat, self._settings)
+        finally:
+            self.current = None
+
+    def _snapshot_request(self, seconds: float) -> tuple[Cell, int]:
+        tag = variables.new_tag()
+        request = Message("kernelpool_request", {"op": "snapshot", "tag": tag})
+        longest_pause = min(self._settings.timeout / 4, 5)
+        return Cell(request, seconds, quiet=True, conduit=[tag, longest_pause]), tag
+
+    async def _fork(self, cell: Cell) -> Kernel:
+        result = await self._run(cell)
+        if result.error:
+            raise NotMoved(f"the kernel could not fork ({result.error.name})")
+        if not result.ok or not self._seat.kernel:
+            raise NotMoved("the kernel did not answer")
+        return self._seat.kernel
+
+    async def _keep(self, cell: Cell, tag: int) -> None:
+        keepsake = self._seat.keepsake
+        await asyncio.sleep(0)  # the cell's result leaves first
+        try:
+            if self._seat.kernel and self._seat.kernel.alive:
+                keepsake.collect(await self._fork(cell), tag)
+        except (NotMoved, KernelPoolError) as why:
+            keepsake.why_behind = str(why)
+
+    async def snapshot(self) -> tuple[Kernel, int]:
+        """Have the kernel fork for a checkpoint. The caller has the turn."""
+        await self._seat.keepsake.settle()  # a new snapshot would end the automatic one
+        cell, tag = self._snapshot_request(self._settings.patience)
+        # A task of its own: a cancelled caller must not leave a request half attended.
+        forking = self._tasks.spawn(self._fork(cell))
+        try:
+            return await asyncio.shield(forking), tag
+        finally:
+            await settled(forking, None)
