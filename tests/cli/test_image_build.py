@@ -2,30 +2,25 @@
 
 from pathlib import Path
 
-import pytest
 from image.conftest import client, index, label, run_in, tiny  # noqa: F401
 
 from kernelpool.image import ensure_image
 
 
-@pytest.fixture(scope="module")
-def default_image(client):
-    return ensure_image(client)
+def test_with_no_options_it_prints_the_default_tag(cli, client):
+    tag = ensure_image(client)
+    assert cli("image", "build") == (0, f"{tag}\n", "")
 
 
-def test_with_no_options_it_prints_the_default_tag(cli, default_image):
-    assert cli("image", "build") == (0, f"{default_image}\n", "")
-
-
-def test_packages_go_on_the_base_under_the_tag(cli, default_image, tiny, index, label, run_in):
+def test_packages_are_in_the_image_that_it_names(cli, tiny, index, label, run_in):
     index.add("beta", "2.0")
     index.add("gamma", "3.0")
     Path("more.txt").write_text("gamma\n")
-    options = ("--with", "beta", "-r", "more.txt", "--base", default_image, "--tag", label)
+    options = ("--with", "beta", "-r", "more.txt", "--base", "host", "--tag", label)
     code, out, err = cli("image", "build", *options)
     assert (code, out) == (0, f"{label}\n"), err
     assert f"--image {label}" in err
-    check = "import beta, gamma, ipykernel; print(beta.version, gamma.version)"
+    check = "import beta, gamma; print(beta.version, gamma.version)"
     assert run_in(label, check).stdout == "2.0 3.0\n"
 
 

@@ -108,6 +108,7 @@ def test_a_file_saved_on_windows(choose, encoding):
         ({"toml": "pids = 20\n[limits]\npids = 30"}, "pids is set twice"),
         ({"toml": "[env]\nA = '1'\nmemory = '200m'"}, "memory is under [env]. Move it above"),
         ({"toml": "warm = 1\nmemory = 2g"}, "line 2"),
+        ({"toml": "warm =\xa01"}, "no-break spaces"),
         ({"toml": "warm = true"}, "k.toml: warm must be a whole number."),
         ({"toml": "warm = 1.5"}, "k.toml: warm must be a whole number."),
         ({"toml": "timeout = 0"}, "timeout=0"),

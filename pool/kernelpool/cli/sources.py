@@ -74,12 +74,14 @@ def _load(file: Path) -> dict[str, Any]:
     else:
         import tomli as tomllib
 
+    text = decode(read_bounded(file), str(file))
     try:
-        return tomllib.loads(decode(read_bounded(file), str(file)))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(
-            f'{file} is not valid TOML: {error}. A line reads like this: memory = "1g"'
-        ) from None
+        mend = 'A line reads like this: memory = "1g"'
+        if any(mark in text for mark in "\xa0\u201c\u201d"):
+            mend = "It holds no-break spaces or curly quotes; use plain ones."
+        raise ValueError(f"{file} is not valid TOML: {error}. {mend}") from None
 
 
 def _from_variables(kinds: Mapping[str, Kind], known: Collection[str]) -> Iterator[_Given]:

@@ -74,7 +74,7 @@ def tell(options: Options) -> None:
         'what a model might send, and "told" is what it gets back.'
     )
     with ExitStack() as stack:
-        with stage.step("Start a pool, and warm four sandboxes"):
+        with stage.step("Start a pool of four warm sandboxes (the first run builds the image)"):
             pool = stack.enter_context(Pool(**options | ours))
             pool.wait()
         folder = new_folder()
