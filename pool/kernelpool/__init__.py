@@ -4,6 +4,7 @@ from .errors import BackendError, Closed, KernelPoolError, LimitExceeded, PoolBu
 from .limits import Limits
 from .pool import AsyncPool
 from .records import FileInfo, Stats, Variable
+from .remote import connect, connect_async
 from .result import CellError, Image, Result
 from .session import AsyncSession, Checkpoint
 from .sync import Pool, Session
@@ -26,4 +27,6 @@ __all__ = [
     "Session",
     "Stats",
     "Variable",
+    "connect",
+    "connect_async",
 ]

@@ -16,5 +16,7 @@ COMMANDS: list[tuple[str, str]] = [
     ("image", "image:app"),
     ("verify", "verify:verify"),
     ("apparmor", "apparmor:apparmor"),
+    ("serve", "serve:serve"),
+    ("ps", "ps:ps"),
     ("prune", "prune:prune"),
 ]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from . import v1
+from . import dashboard, v1
 from .door import Door
 from .guard import Guard
 from .service import Service
 
 DOORS: list[Callable[[Service], Door]] = [
     v1.door,
+    dashboard.door,
+    dashboard.page_door,
 ]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from starlette.responses import Response
 
 from ..errors import BackendError, Closed, KernelPoolError, LimitExceeded, PoolBusy
 from ..text import one_line
+from ..wire import to_json
 
 # What `problem_of` has a status for. Anything else is a bug of ours.
 EXPECTED = (
@@ -108,11 +108,6 @@ def _complaint(error: Mapping[str, Any]) -> str:
     if tuple(error["loc"]) == ("body",):
         return "The body must be a JSON object, sent with Content-Type: application/json"
     return one_line(f"{'.'.join(map(str, error['loc'][1:]))}: {error['msg']}")
-
-
-def to_json(content: object) -> bytes:
-    # As ASCII: a file's name that is not UTF-8 holds lone surrogates, which only escapes can carry.
-    return json.dumps(content, separators=(",", ":"), allow_nan=False).encode()
 
 
 class Json(Response):

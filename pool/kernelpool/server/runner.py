@@ -10,8 +10,10 @@ from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
+from ..wire import socket_options
 from .app import create_app
 from .door import MAX_BODY
+from .logs import log_events
 from .service import Service
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
@@ -19,6 +21,8 @@ FAREWELL_SECONDS = 5  # for the last replies to be read
 
 
 def listen(host: str, port: int) -> socket.socket:
+    if not 0 <= port < 65536:
+        raise ValueError(f"port={port} must be from 1 to 65535, or 0 for any that is free.")
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address[:2], family=family)
@@ -27,8 +31,8 @@ def listen(host: str, port: int) -> socket.socket:
         cause = os.strerror(code) if code > 0 else "no such host"
         message = f"Cannot listen on {host}:{port}: {cause}. Give another --host or --port."
         raise ValueError(message) from None
-    # Connections inherit it. Without it, a reply's body waits 40 ms behind its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for option in socket_options():  # connections inherit them
+        listener.setsockopt(*option)
     return listener
 
 
@@ -42,6 +46,7 @@ class _Server(uvicorn.Server):
 async def serving(service: Service, listener: socket.socket) -> AsyncIterator[None]:
     """Open the pool and serve it. Leaving closes the pool; `drain` first lets cells end."""
     app = create_app(service)
+    log_events(service)
     config = uvicorn.Config(
         app,
         http="h11",  # it bounds a request's head, which comes before any token is seen

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Iterable
 
 from ..pool import AsyncPool
+from ..session import AsyncSession
 from .tenant import Tenant, tenant_id
 
 SHORTEST_TOKEN = 8
@@ -39,6 +40,9 @@ class Service:
             if hmac.compare_digest(digest, offered):
                 found = tenant
         return found
+
+    def owner_of(self, session: AsyncSession) -> Tenant | None:
+        return next((tenant for tenant in self.tenants if tenant.owns(session)), None)
 
 
 def _digest(token: str) -> bytes:

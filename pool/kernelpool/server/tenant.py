@@ -5,14 +5,10 @@ from __future__ import annotations
 import hashlib
 import secrets
 import weakref
-from typing import TYPE_CHECKING
 
 from ..config import check_key
 from ..pool import AsyncPool
-from ..session import AsyncSession
-
-if TYPE_CHECKING:
-    from .. import Checkpoint
+from ..session import AsyncSession, Checkpoint
 
 
 def tenant_id(token: str) -> str:
@@ -39,11 +35,9 @@ class Tenant:
         self, key: str | None = None, restore: Checkpoint | None = None
     ) -> AsyncSession:
         """As `AsyncPool.lease`. Whoever takes a session without a key has to close it."""
-        if restore is not None:
-            return self._adopt(await self._pool._lease(self._scoped(key), restore))
-        if key is not None and (session := self._live_unkeyed(key)):
+        if key is not None and not restore and (session := self._live_unkeyed(key)):
             return session
-        return self._adopt(await self._pool._lease(self._scoped(key)))
+        return self._adopt(await self._pool._lease(self._scoped(key), restore))
 
     async def lease_for_one(self, code: str, timeout: float | None) -> AsyncSession:
         """A session for this cell alone, once its arguments have been checked."""
@@ -54,8 +48,6 @@ class Tenant:
 
     async def get(self, name: str) -> AsyncSession | None:
         """The session of that name, awake or asleep. This never creates one."""
-        if not hasattr(self._pool, "_get"):
-            return self._live_unkeyed(name) or self._pool._leases.by_key.get(self._scoped(name))
         return self._live_unkeyed(name) or await self._pool._get(self._prefix + check_key(name))
 
     async def sessions(self) -> list[AsyncSession]:
@@ -74,6 +66,8 @@ class Tenant:
         return self.key_of(session) or self._names[session]
 
     def _scoped(self, key: str | None) -> str | None:
+        if key is not None and self._live_unkeyed(key):
+            raise ValueError(f"{key!r} is the name of a live session. Use another key.")
         return None if key is None else self._prefix + check_key(key)
 
     def _live_unkeyed(self, name: str) -> AsyncSession | None:

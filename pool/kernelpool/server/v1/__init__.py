@@ -1,8 +1,47 @@
 """The service's own HTTP API."""
 
-from ..door import Door, new_api
+from __future__ import annotations
+
+from importlib.metadata import version
+
+from starlette.types import Message, Receive, Scope, Send
+
+from ...wire import SANDBOX_HEADER
+from ..door import MAX_BODY, Door, new_api
 from ..service import Service
+from . import cells, files, schemas, sessions, state
+from .desk import SESSION, Desk
 
 
 def door(service: Service) -> Door:
-    return Door(app=new_api(), paths=("/v1",))
+    api = new_api(
+        title="kernelpool",
+        summary="Warm, stateful, isolated Python kernels for AI agents.",
+        version=version("kernelpool"),
+        openapi_url="/openapi.json",
+        responses=schemas.REFUSALS,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    api.state.desk = Desk(service)
+    for module in (cells, sessions, files, state):
+        api.include_router(module.router, prefix="/v1")
+    schemas.declare_token(api)
+    limits = service.settings.limits
+
+    def max_body(scope: Scope) -> int:
+        if scope["path"] == "/v1/restore":
+            return limits.memory + limits.workspace + MAX_BODY
+        return limits.workspace if scope["method"] == "PUT" else MAX_BODY
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_sandbox(message: Message) -> None:
+            if message["type"] == "http.response.start" and (session := scope.get(SESSION)):
+                header = (SANDBOX_HEADER.lower().encode(), (session.sandbox_id or "").encode())
+                message["headers"] = [*message["headers"], header]
+            await send(message)
+
+        # Routes match the path as it was sent, so that %2F in a key is no separator.
+        scope["path"] = scope["raw_path"].decode("latin-1")
+        await api(scope, receive, send_with_sandbox)
+
+    return Door(app=app, paths=("/v1",), max_body=max_body)

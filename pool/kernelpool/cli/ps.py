@@ -1,0 +1,67 @@
+"""kernelpool ps"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import Annotated, Any
+
+import typer
+
+from ..limits import MIB
+from ..text import one_line
+from ..wire import url_of
+from . import kinds
+from .errors import needs_extra
+from .serve import HOST, PORT, TOKENS
+from .settings import ENGINE, LEASES, LIMITS, SANDBOX, STORE, Chosen, Setting, takes_settings
+
+_OWN = [
+    Setting("url", kinds.TEXT, "The service's URL, in place of --host and --port."),
+    HOST,
+    PORT,
+    Setting("token", TOKENS, "Whose sessions to list. Repeatable."),
+]
+
+
+@takes_settings(without=[LIMITS, SANDBOX, ENGINE, LEASES, STORE], own=_OWN)
+def ps(
+    settings: Chosen,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """List the sessions of a running `kernelpool serve`."""
+    if not settings["token"]:
+        raise ValueError("Give the service's token, with --token or in KERNELPOOL_TOKEN.")
+    url = settings["url"] or url_of(settings["host"], settings["port"])
+    stats, sessions = asyncio.run(_survey(url, settings["token"]))
+    if as_json:
+        print(json.dumps({"stats": stats, "sessions": sessions}))
+        return
+    rows = [("SANDBOX", "STATE", "MEMORY", "KEY"), *map(_row, sessions)]
+    for sandbox, state, memory, key in rows if sessions else ():
+        print(f"{sandbox:<14}{state:<14}{memory:>10}  {key}")
+    summary = "{leased} of {max_sessions} sessions in use, {waiting} waiting, {warm} warm."
+    print(one_line(summary.format(**stats)))
+
+
+async def _survey(url: str, tokens: list[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    with needs_extra("server"):
+        from ..remote.pool import AsyncRemotePool
+
+    sessions = []
+    for token in dict.fromkeys(tokens):
+        async with AsyncRemotePool(url, token=token) as pool:
+            sessions += (await pool._line.ask("GET", "/sessions?memory=true"))["sessions"]
+            stats = vars(await pool.stats())
+    return stats, sessions
+
+
+def _row(session: dict[str, Any]) -> tuple[str, str, str, str]:
+    idle = session["idle_seconds"]
+    resting = f"idle {idle:.0f} s" if idle < 120 else f"idle {idle / 60:.0f} min"
+    return (
+        one_line(session["sandbox_id"] or "-")[:12],
+        "running" if session["busy"] else resting,
+        f"{session['memory'] / MIB:,.0f} MiB" if session["memory"] else "-",
+        one_line(session["name"]),
+    )

@@ -1,0 +1,36 @@
+"""kernelpool serve"""
+
+from __future__ import annotations
+
+from ..wire import DEFAULT_HOST, DEFAULT_PORT
+from . import kinds
+from .errors import needs_extra
+from .settings import Chosen, Setting, takes_settings
+
+HOST = Setting("host", kinds.NAME, "The service's address.", default=DEFAULT_HOST)
+PORT = Setting("port", kinds.INTEGER, "The service's port.", default=DEFAULT_PORT)
+TOKENS = kinds.Kind("TOKEN", "text, or a list of tokens", kinds.NAMES.read, many=True)
+
+_OWN = [
+    HOST,
+    PORT,
+    Setting("token", TOKENS, "A client's token. Repeatable. One is made if none is given."),
+    Setting("server_name", kinds.NAMES, "Names that clients use, besides localhost and addresses."),
+    Setting("drain", kinds.SECONDS, "How long running cells get after SIGTERM.", default=60),
+    Setting("log_level", kinds.NAME, "debug, info, warning or error.", default="info"),
+]
+
+
+@takes_settings(own=_OWN)
+def serve(settings: Chosen) -> None:
+    """Serve a pool over HTTP, MCP, and the protocols of E2B and Kernel Gateway."""
+    with needs_extra("server"):
+        from ..pool import AsyncPool
+        from ..server import logs, process, runner
+        from ..server.service import Service
+
+    logs.log_to_stderr(settings["log_level"])
+    pool = AsyncPool(**settings.pool)
+    service = Service(pool, settings["token"] or (), settings["server_name"] or ())
+    with runner.listen(settings["host"], settings["port"]) as listener:
+        process.serve_until_signalled(service, listener, settings["drain"])

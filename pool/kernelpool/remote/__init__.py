@@ -1,0 +1,38 @@
+"""A pool in another process, reached through `kernelpool serve`.
+
+The client needs an extra, so it is loaded only as it is called.
+"""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .pool import AsyncRemotePool
+    from .sync import RemotePool
+
+
+def connect(url: str | None = None, *, token: str | None = None) -> RemotePool:
+    """A service's pool, with the `lease`, `get`, `sessions`, `run` and Session of a local one.
+
+    `url` and `token` default to KERNELPOOL_URL and KERNELPOOL_TOKEN.
+    """
+    _check_extra()
+    from .sync import RemotePool
+
+    return RemotePool(url, token=token)
+
+
+def connect_async(url: str | None = None, *, token: str | None = None) -> AsyncRemotePool:
+    """As `connect`, for asyncio. The pool connects when it is awaited, entered or first used."""
+    _check_extra()
+    from .pool import AsyncRemotePool
+
+    return AsyncRemotePool(url, token=token)
+
+
+def _check_extra() -> None:
+    if not find_spec("httpx"):
+        message = 'Connecting needs httpx. Add it with: pip install "kernelpool[server]"'
+        raise ModuleNotFoundError(message, name="httpx")

@@ -1,0 +1,93 @@
+"""The operator's door: the dashboard, its data, and the metrics."""
+
+import base64
+import hashlib
+import time
+from dataclasses import asdict
+from importlib.resources import files
+
+from fastapi import Request, Response
+from fastapi.responses import HTMLResponse
+from prometheus_client.exposition import choose_encoder
+
+from .. import metrics
+from ..door import Door, new_api, tenant_of
+from ..overview import describe_session, with_memory
+from ..problems import Json, Problem, as_json
+from ..service import Service
+from .history import STEP_SECONDS, STEPS, History
+
+
+def door(service: Service) -> Door:
+    api, history, registry = new_api(), History(service), metrics.watch(service.pool)
+
+    @api.get("/metrics")
+    async def read_metrics(request: Request) -> Response:
+        encode, kind = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), media_type=kind)
+
+    @api.get("/dashboard.json")
+    async def read_data(request: Request) -> Response:
+        tenant = tenant_of(request)
+        sessions = await tenant.sessions()
+        rows = [describe_session(tenant, session) for session in sessions]
+        data = {
+            "sessions": await with_memory(sessions, rows),
+            "stats": asdict(await service.pool.stats()),
+            "stock": service.settings.warm,
+            "memory_limit": service.settings.limits.memory,
+            "now": time.time(),
+            "span": STEPS * STEP_SECONDS,
+            "cells": history.cells.points(),
+            "waits": history.waits.points(),
+            "ends": list(history.ends[tenant]),
+        }
+        return Json(data)
+
+    return Door(app=api, paths=("/metrics", "/dashboard.json"))
+
+
+def page_door(_: Service) -> Door:
+    """A browser cannot send a token with a page's own request, so it is refused like any other.
+
+    But the refusal's body is the page, which holds no data and asks for the token. So no token is
+    ever in a query, which proxies log, or in a cookie, which every port of the host would get.
+    """
+    page, policy = _assemble()
+    api = new_api()
+
+    @api.get("/")
+    async def read_page() -> Response:
+        return HTMLResponse(page, headers=policy)
+
+    def render(problem: Problem) -> Response:
+        if problem.status_code != 401:
+            return as_json(problem)
+        return HTMLResponse(page, 401, {**policy, **(problem.headers or {})})
+
+    return Door(app=api, paths=("/",), render=render)
+
+
+def _assemble() -> tuple[str, dict[str, str]]:
+    page, style, script = (
+        files(__name__).joinpath(f"page.{kind}").read_text("utf-8")
+        for kind in ("html", "css", "js")
+    )
+    page = page.replace("<style></style>", f"<style>{style}</style>")
+    page = page.replace("<script></script>", f"<script>{script}</script>")
+    rules = (
+        "default-src 'none'",
+        f"script-src {_hash(script)}",
+        f"style-src {_hash(style)}",
+        "img-src data:",
+        "connect-src 'self'",
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+        "require-trusted-types-for 'script'",  # so no text can be assigned as HTML
+    )
+    return page, {"Content-Security-Policy": "; ".join(rules)}
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,101 @@
+"""A session's files. Bodies pass through a nameless temporary file, so memory stays flat and a
+slow client never runs down the deadline of a transfer with the sandbox."""
+
+import errno
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from ...kernel.paths import join, workspace_path
+from ...kernel.transfer import Entry, Transfer
+from ...kernel_image.guest.frames import CHUNK
+from ...wire import from_segment
+from ..door import while_connected
+from ..problems import Json
+from . import schemas
+from .desk import find
+from .schemas import FilePath, Key
+from .streams import Download
+
+router = APIRouter(tags=["files"])
+
+_ONE = "/sessions/{key}/files/{path:path}"
+
+
+@router.get("/sessions/{key}/files", responses=schemas.gives(schemas.Listing))
+async def list_files(
+    request: Request,
+    key: Key,
+    path: Annotated[str, Query(description="A folder, or one file.")] = ".",
+    recursive: bool = True,
+) -> Response:
+    """What is under a folder, with paths from /workspace."""
+    if "\ufffd" in path:  # a name that is not UTF-8, which FastAPI has spoilt
+        pairs = (pair.partition(b"=") for pair in request.scope["query_string"].split(b"&"))
+        raw = {name: value for name, _, value in pairs}.get(b"path", b"")
+        path = from_segment(raw.decode("latin-1").replace("+", " "))
+    name, files = workspace_path(path), (await find(request, key)).files
+    entries, skipped = await files._transfer(lambda transfer: transfer.list(name, deep=recursive))
+    rows = [
+        {
+            "path": join(name, entry.path),
+            "size": 0 if entry.is_dir else entry.size,
+            "type": "folder" if entry.is_dir else "file" if entry.is_file else "other",
+        }
+        for entry in sorted(entries)
+    ]
+    return Json({"files": rows, "skipped": skipped})
+
+
+@router.get(_ONE, responses=schemas.DOWNLOAD, response_class=Response)
+async def read_file(request: Request, key: Key, path: FilePath) -> Response:
+    """A file's bytes, as a download."""
+    name, files = workspace_path(from_segment(path)), (await find(request, key)).files
+    spool = tempfile.TemporaryFile()  # noqa: SIM115
+
+    async def fetch(transfer: Transfer) -> None:
+        entries, _ = await transfer.list(name, deep=False)
+        if len(entries) != 1 or entries[0].path:
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name or ".")
+        files._check_size(name, entries[0].size)
+        spool.truncate(spool.seek(0))  # this may be a second try, with the next sandbox
+        await transfer.fetch([entries[0]._replace(path=name)], lambda *chunk: spool.write(chunk[2]))
+
+    try:
+        await while_connected(request, files._transfer(fetch))
+    except BaseException:
+        spool.close()
+        raise
+    return Download(spool, name.rpartition("/")[2])
+
+
+@router.put(_ONE, status_code=204, openapi_extra=schemas.UPLOAD)
+async def write_file(
+    request: Request, key: Key, path: FilePath, executable: bool = False, folder: bool = False
+) -> None:
+    """Create or replace a file, whole or not at all; or make a `folder`. Like a cell, this makes
+    the session on first use."""
+    name = workspace_path(from_segment(path))
+    mode = stat.S_IFDIR | 0o755 if folder else stat.S_IFREG | (0o755 if executable else 0o644)
+    with tempfile.TemporaryFile() as spool:
+        async for chunk in request.stream():
+            spool.write(chunk)
+        entry = Entry(name, mode, spool.tell())
+        files = (await while_connected(request, find(request, key, create=True))).files
+        await files._transfer(lambda transfer: transfer.store([(entry, _chunks(spool))]))
+
+
+@router.delete(_ONE, status_code=204)
+async def remove_file(request: Request, key: Key, path: FilePath) -> None:
+    """Remove a file, or a folder with all that it holds."""
+    await (await find(request, key)).files.remove(from_segment(path))
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    while chunk := file.read(CHUNK):
+        yield chunk

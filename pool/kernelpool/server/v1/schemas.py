@@ -1,0 +1,140 @@
+"""The bodies of requests, which are checked, and of replies, which OpenAPI describes."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import FastAPI, Path
+from pydantic import BaseModel, ConfigDict, Field
+
+from ...records import Stats, Variable
+from ...result import CellError, Fate, Status
+from ...wire import BYTES, EVENTS
+
+Key = Annotated[
+    str,
+    Path(
+        description="The session's key, percent-encoded, or the `name` of one that has no key.",
+        examples=["chat-42"],
+    ),
+]
+FilePath = Annotated[str, Path(description="From /workspace.", examples=["sales.csv"])]
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Cell(_Request):
+    code: str = Field(description="Python, at most 4 MiB.", examples=["1 + 1"])
+    timeout: float | None = Field(
+        None, ge=0.001, allow_inf_nan=False, description="Seconds; the pool's own if left out."
+    )
+
+
+class NewSession(_Request):
+    key: str | None = Field(None, description="Printable text of 1 to 256 characters.")
+
+
+class Session(BaseModel):
+    key: str | None
+    name: str = Field(description="What stands for {key} in a URL: the key, or a random name.")
+    lease: str = Field(description="Send it as Kernelpool-Lease to get 410 once this has ended.")
+    sandbox_id: str | None
+    busy: bool
+    idle_seconds: float
+    memory: int | None = Field(None, description="Bytes, by the sandbox's word; on request.")
+
+
+class Sessions(BaseModel):
+    sessions: list[Session]
+
+
+class Image(BaseModel):
+    mime: str
+    data: str = Field(description="In base64.")
+
+
+class WrittenFile(BaseModel):
+    path: str
+    size: int
+
+
+class Result(BaseModel):
+    status: Status
+    ok: bool
+    exit_code: int
+    state: Fate
+    workspace: Fate
+    stdout: str
+    stderr: str
+    value: str | None
+    error: CellError | None
+    images: list[Image]
+    outputs: list[dict[str, Any]] = Field(description="All output, in nbformat's shapes.")
+    files: list[WrittenFile]
+    seconds: float
+    truncated: bool
+    notice: str | None
+    text: str = Field(description="The result for a model to read.")
+
+
+class Entry(WrittenFile):
+    type: Literal["file", "folder", "other"]
+
+
+class Listing(BaseModel):
+    files: list[Entry]
+    skipped: int = Field(description="How many were too many, or too deep, to be listed.")
+
+
+class Variables(BaseModel):
+    variables: list[Variable]
+
+
+class Pool(BaseModel):
+    stats: Stats
+    limits: dict[str, float]
+
+
+class Description(BaseModel):
+    text: str
+
+
+class Cause(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    type: str
+    message: str
+
+
+class Refusal(BaseModel):
+    error: Cause
+
+
+Replies = dict[int | str, dict[str, Any]]
+
+REFUSALS: Replies = {
+    "4XX": {"model": Refusal, "description": "A fault of the request; 429 is a full pool."},
+    "5XX": {"model": Refusal, "description": "The engine or the sandbox gave no answer."},
+}
+_BINARY = {BYTES: {"schema": {"type": "string", "format": "binary"}}}
+UPLOAD = {"requestBody": {"content": _BINARY}}
+DOWNLOAD: Replies = {200: {"description": "A download.", "content": _BINARY}}
+
+
+def gives(model: type[BaseModel], events: str | None = None) -> Replies:
+    """Documents a reply, without the cost of checking each one."""
+    if events is None:
+        return {200: {"model": model}}
+    description = f"With `Accept: {EVENTS}`, server-sent events: {events}"
+    return {200: {"model": model, "description": description, "content": {EVENTS: {}}}}
+
+
+def declare_token(api: FastAPI) -> None:
+    """The guard asks for it, where FastAPI cannot see."""
+    generate = api.openapi
+
+    def openapi() -> dict[str, Any]:
+        schema = generate()
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return schema | {"security": [{"token": []}]}
+
+    api.openapi = openapi  # type: ignore[method-assign]

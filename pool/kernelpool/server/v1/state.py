@@ -1,0 +1,75 @@
+"""A session's state as a whole: looking at it, copying it, and dropping it."""
+
+import asyncio
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+
+from ...config import check_key
+from ...session import Checkpoint
+from ..door import tenant_of, while_connected
+from ..problems import Json
+from . import schemas
+from .desk import find
+from .schemas import Key, NewSession
+from .sessions import NEW_SESSION, hand_over
+from .streams import Download, attachment
+
+router = APIRouter(tags=["state"])
+
+
+@router.post("/sessions/{key}/reset", status_code=204)
+async def reset(request: Request, key: Key) -> None:
+    """Go on in a fresh, empty sandbox."""
+    await while_connected(request, (await find(request, key)).reset())
+
+
+@router.get("/sessions/{key}/variables", responses=schemas.gives(schemas.Variables))
+async def variables(request: Request, key: Key) -> Response:
+    """The names that cells have bound, each with a short summary."""
+    found = await while_connected(request, (await find(request, key)).variables())
+    return Json({"variables": [asdict(variable) for variable in found]})
+
+
+@router.get("/sessions/{key}/notebook")
+async def notebook(request: Request, key: Key) -> Response:
+    """The cells so far and their outputs, as an .ipynb file."""
+    book = await while_connected(request, (await find(request, key)).notebook())
+    return Json(book, headers=attachment("session.ipynb"))
+
+
+@router.post("/sessions/{key}/fork", responses=NEW_SESSION)
+async def fork(request: Request, key: Key, new: NewSession | None = None) -> Response:
+    """A new session with a copy of this one's variables and files."""
+    session = await find(request, key)
+    return await hand_over(request, tenant_of(request).fork(session, new.key if new else None))
+
+
+@router.get("/sessions/{key}/checkpoint", responses=schemas.DOWNLOAD, response_class=Response)
+async def checkpoint(request: Request, key: Key) -> Response:
+    """The variables and files, as the file that `Checkpoint.load` and /v1/restore take."""
+    taken = await while_connected(request, (await find(request, key)).checkpoint())
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "session.checkpoint")
+        await asyncio.to_thread(taken.save, path)
+        return Download(path.open("rb"), path.name)
+
+
+@router.post("/restore", responses=NEW_SESSION, openapi_extra=schemas.UPLOAD)
+async def restore(request: Request, key: str | None = None) -> Response:
+    """A new session from the checkpoint in the body. The key must not be in use."""
+    if key is not None:
+        check_key(key)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "body")
+        with path.open("wb") as file:
+            async for chunk in request.stream():
+                file.write(chunk)
+        try:
+            loaded = await asyncio.to_thread(Checkpoint.load, path)
+        except ValueError as error:
+            cause = str(error).replace(str(path), "The body").partition(" The file was left")[0]
+            raise ValueError(cause) from None
+    return await hand_over(request, tenant_of(request).lease(key, loaded))
