@@ -98,6 +98,17 @@ async def test_death_is_an_error_in_the_cell_and_the_count_goes_on(connect):
     assert client.printed(cell) == "last words\n"
     assert client.under(await client.run("6 * 7"), "execute_result")[0]["execution_count"] == 3
     assert await client.value("Out[3]") == "42"
+    assert "execution_count =" not in json.dumps(await client.bridge.session.notebook())
+
+
+async def test_with_checkpoints_the_variables_outlast_a_death(connect):
+    client = await connect(checkpoints=True)
+    await client.run("x = 42")
+    assert (
+        client.under(await client.run("import os; os._exit(1)"), "error")[0]["ename"] == "Crashed"
+    )
+    [result] = client.under(await client.run("x"), "execute_result")
+    assert (result["execution_count"], result["data"]["text/plain"]) == (3, "42")
 
 
 async def test_control_answers_while_busy_and_restart_empties_the_kernel(connect):
@@ -123,6 +134,18 @@ async def test_control_answers_while_busy_and_restart_empties_the_kernel(connect
     await client.bridge.closed
     assert (client.bridge.state, client.bridge.session.sandbox_id) == ("dead", None)
     assert client.under(client.execute("1"), "execute_reply")[0]["ename"] == "Closed"
+
+
+async def test_an_interrupt_is_not_lost_on_a_kernel_that_is_slow_to_begin(connect):
+    client = await connect()
+    await client.run(
+        "import time; kernel = get_ipython().kernel; listen = kernel.pre_handler_hook\n"
+        "kernel.pre_handler_hook = lambda: (print('slow'), time.sleep(0.5), listen())"
+    )
+    cell = client.execute("time.sleep(600)")
+    await client.first(cell, "stream")
+    client.bridge.interrupt()
+    assert (await client.first(cell, "execute_reply"))["ename"] == "KeyboardInterrupt"
 
 
 async def test_waiting_for_a_person_is_not_counted_against_the_deadline(connect):

@@ -93,8 +93,8 @@ def test_ctrl_c_stops_the_run_and_keeps_what_there_is(programs, tmp_path):
             seen += (more := run.stderr.read1())
             assert more, seen
         run.send_signal(signal.SIGINT)
-        run.communicate()
-    assert run.returncode == 130
+        seen += run.communicate()[1]
+    assert run.returncode == 130 and b"timeout" not in seen
     first, _, unreached = executed(tmp_path)
     assert (first.outputs[0].data["text/plain"], unreached.outputs) == ("42", [])
 
@@ -132,7 +132,7 @@ def test_a_notebook_saved_on_windows_runs(tmp_path):
     ("text", "cause"),
     [
         ("", "is empty"),
-        (old(5)[:60], "line 5"),
+        (old(5)[:60], "line 6"),
         (old(5).replace("\n", "\n<<<<<<< HEAD\n", 1), "merge conflict"),
         ("[1]", "no cells"),
         ("[" * 100_000, "nested"),

@@ -40,7 +40,8 @@ def run_notebook(
     if target.is_dir() or (target.exists() and target.samefile(path)):
         raise ValueError(f"The result cannot be written to {target}. Choose another --output.")
 
-    printer, results, code, complete = Printer(), [], 0, True
+    printer, code, complete = Printer(), 0, True
+    results: list[Result] = []
     with single_session(options) as session:
         session._core._seat.carry_files = output is not None
         for each in inputs:

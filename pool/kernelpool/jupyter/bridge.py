@@ -123,6 +123,7 @@ class Bridge:
         self._abort_queue()
         self._performer.halt()
         async with self._turn:
+            self.session._check_open()
             self.state = "restarting"  # not published: JupyterLab would report a death
             try:
                 await self._performer.reset()

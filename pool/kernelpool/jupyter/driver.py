@@ -67,11 +67,12 @@ class Driver:
                 self.interrupted = True
 
     def _stop(self, events: _Events, again: bool) -> None:
+        loop = asyncio.get_running_loop()
         if self._running.done():
             events.put(self._running)  # Ctrl-C may have come just as it was taken off the queue
         elif again:
             self._performer.halt()
         else:
-            self._performer.interrupt()
+            loop.call_soon(self._performer.interrupt)  # once the task has taken its first step
             hint = Message("stream", {"name": "stderr", "text": _HINT})
-            asyncio.get_running_loop().call_later(_HINT_SECONDS, events.put, hint)
+            loop.call_later(_HINT_SECONDS, events.put, hint)

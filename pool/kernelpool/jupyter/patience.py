@@ -14,6 +14,7 @@ class PatientCell(Cell):
     """A cell can ask and then go on computing, so all its waits share one `allowance`."""
 
     allowance = 0.0
+    interrupt_owed = False
     _asked_at: float | None = None
     _waited = 0.0
     _granted = 0.0

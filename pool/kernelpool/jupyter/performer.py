@@ -30,6 +30,14 @@ def failure(name: str, text: str, traceback: list[str] | None = None) -> Content
     return {"status": "error", "ename": name, "evalue": text, "traceback": lines}
 
 
+class _Errand(Cell):
+    """A request of our own: even if it runs code, it has no place in the session's notebook."""
+
+    @property
+    def is_code(self) -> bool:
+        return False
+
+
 class Performer:
     def __init__(self, session: AsyncSession, input_seconds: float) -> None:
         self.count = 0
@@ -50,7 +58,8 @@ class Performer:
         self.count, self._untold, self._history = 0, "", History()
 
     def interrupt(self) -> None:
-        if self._cell and self._session._current is self._cell and self._session.sandbox_id:
+        if self._cell and self._session._turns.current is self._cell and self._session.sandbox_id:
+            self._cell.interrupt_owed = True
             self._session._send_sigint()
         else:
             self.halt()  # it has not reached a kernel, and now it never will
@@ -93,7 +102,7 @@ class Performer:
         )
 
     async def _ask(self, request: Message) -> Content | None:
-        cell = Cell(request, self._settings.patience, quiet=True)
+        cell = _Errand(request, self._settings.patience, quiet=True)
         await self._session._request(cell)
         return cell.reply
 
@@ -140,6 +149,9 @@ class Performer:
                     cell.stop_waiting()  # an interrupt may have ended an earlier question
                     cell.start_waiting()
                     emit(Message(message.type, screen.prompt(message.content)))
+            elif message.type == "execute_input" and cell.interrupt_owed:
+                cell.interrupt_owed = False  # the first came before the kernel listened for one
+                self._session._send_sigint()
             elif message.type == "error" and cell.halted:
                 pass  # our own SIGINT; the error that says why takes this one's place
             elif output := self.screened(message):

@@ -31,7 +31,7 @@ def _indent(driver: Driver, code: str) -> str | None:
 
 
 class Pipe:
-    """Lines are read as if they were typed: a blank one ends a block, and input() takes the next."""
+    """Lines are read as if typed: a blank one ends a block, and input() takes the next."""
 
     interactive = False
 
@@ -90,7 +90,9 @@ class Keyboard(Completer):
     def answer(self, question: Content) -> str:
         prompt = without_escapes(question["prompt"])
         try:
-            return getpass.getpass(prompt) if question["password"] else input(prompt)
+            return (
+                getpass.getpass(prompt or "Password: ") if question["password"] else input(prompt)
+            )
         except EOFError:
             return END_OF_INPUT
 
