@@ -16,4 +16,8 @@ class Config(TypedDict):
     max_files: int
     max_path: int
     max_body: int
+    max_tunnels: int
+    proxy: bool
+    no_proxy: str
+    packages: str  # where pip installs, or empty
     heartbeat: int  # seconds of silence after which the host counts as gone; 0 for never

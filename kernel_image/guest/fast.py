@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import functools
 import inspect
 import itertools
@@ -95,7 +96,9 @@ class _DirectKernel(Kernel):
                     return frame.body.decode()
 
     def on_readable(self) -> None:
-        self._requests.extend(f for f in self.session.link.receive() if f.kind == frames.REQUEST)
+        # After an exception has left the loop, this can be called twice for one arrival.
+        arrived = self.session.link.receive(wait=False)
+        self._requests.extend(frame for frame in arrived if frame.kind == frames.REQUEST)
         self._arrived.set()
 
     async def serve(self) -> None:
@@ -214,6 +217,7 @@ def serve(link: Link) -> None:
     )
     kernel.start()
     kernel.shell.control = link.control
+    kernel.shell.magics_manager.register_lazy("store", "storemagic")
     _skip_repeated_work(kernel.shell)
     _skip_idle_formatters(kernel.shell.display_formatter)
     sys.displayhook = kernel.shell.displayhook
@@ -221,7 +225,14 @@ def serve(link: Link) -> None:
     serving = loop.create_task(kernel.serve())
     serving.add_done_callback(lambda _: loop.stop())
     while not serving.done():
-        # A background task may stop the loop, or call sys.exit(); neither ends the kernel.
-        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+        # Between cells, a task may stop the loop or call sys.exit(), and a signal's handler may
+        # raise. None of that ends the kernel; a loop whose descriptors were closed does.
+        try:
             loop.run_forever()
+        except (KeyboardInterrupt, SystemExit):
+            pass
+        except Exception as error:
+            if loop.is_closed() or getattr(error, "errno", None) in (errno.EBADF, errno.EINVAL):
+                raise
+            print(f"Between cells: {type(error).__name__}: {error}", file=sys.stderr)
     serving.result()

@@ -24,16 +24,24 @@ CHANGES = 19  # the files that the request changed
 DONE = 20  # the request has ended: the body is the reply's content
 DIED = 21
 RETURN = 22  # the answer to a CALL
+# Both ways, but for OPEN: a connection made inside the sandbox. See `tunnels`.
+OPEN = 24
+DATA = 25
+ACK = 26
+CLOSE = 27
 # From the kernel to the supervisor.
 SYNC = 32
 
-KINDS = frozenset(
+TUNNEL_KINDS = frozenset({OPEN, DATA, ACK, CLOSE})
+KINDS = TUNNEL_KINDS | frozenset(
     {REQUEST, INPUT, INTERRUPT, STOP, CALL, PING}
     | {STDOUT, STDERR, MESSAGE, CHANGES, DONE, DIED, RETURN, SYNC}
 )
 MAX_META = 64 * 1024
 MAX_PER_CELL = 100_000
 CHUNK = 512 * 1024
+TUNNEL_CHUNK = 64 * 1024
+TUNNEL_WINDOW = 4
 
 _HEADER = struct.Struct("!BIII")
 HEADER_SIZE = _HEADER.size

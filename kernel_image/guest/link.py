@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 import signal
 import socket
 import threading
@@ -26,6 +27,8 @@ class Link:
         self._config = config
         self._decoder = frames.Decoder(config["max_body"])
         self._lock = threading.RLock()  # a signal handler or a __del__ may print
+        self._readable = select.poll()
+        self._readable.register(fd, select.POLLIN)
         self._syncs = 0
         self._held = b""
         #: The descriptor that output last went to, or None if the supervisor has seen it all.
@@ -38,7 +41,9 @@ class Link:
             os.close(self.fd)
             os.close(self._acks)
 
-    def receive(self) -> list[Frame]:
+    def receive(self, wait: bool = True) -> list[Frame]:
+        if not wait and not self._readable.poll(0):
+            return []
         data = os.read(self.fd, 65536)
         if not data:
             os._exit(0)

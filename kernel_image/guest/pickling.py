@@ -9,12 +9,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import decimal
-import functools
-import importlib.util
-import io
 import json
-import linecache
-import marshal
 import os
 import pickle
 import signal
@@ -23,7 +18,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from . import revive
+from . import reducers, revive
 from .namespace import user_names
 
 try:
@@ -35,21 +30,11 @@ STALL_SECONDS = 2.0
 
 _BLOCK = 2**30
 _LARGE = 2**16  # a string this long is worth sharing
-_CACHED = type(functools.lru_cache(id))
 _ATOMS = frozenset(
     {type(None), bool, int, float, complex, pickle.PickleBuffer, decimal.Decimal}
     | {datetime.date, datetime.datetime, datetime.time, datetime.timedelta}
 )
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_FUNCTION_STATE = (
-    "__defaults__",
-    "__kwdefaults__",
-    "__dict__",
-    "__annotations__",
-    "__qualname__",
-    "__module__",
-    "__doc__",
-)
 
 
 class _Record:
@@ -72,49 +57,9 @@ class _Pickler(_Base):  # type: ignore[misc]
         super().__init__(file, protocol=5)  # which writes an array's memory without a copy
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if kind is types.FunctionType and obj.__globals__ is vars(sys.modules["__main__"]):
-            state = {name: getattr(obj, name) for name in _FUNCTION_STATE}
-            made = (obj.__code__, obj.__name__, obj.__closure__)
-            return revive.function, made, state, None, None, revive.fill
-        if kind is types.CellType:
-            contents = None
-            with contextlib.suppress(ValueError):
-                contents = {"cell_contents": obj.cell_contents}
-            return revive.cell, (), contents, None, None, revive.fill
-        if kind is types.CodeType:
-            return revive.code, _describe(obj)
-        if kind is _CACHED and obj.__module__ == "__main__":
-            return revive.cached, (obj.__wrapped__, obj.cache_parameters())
-        if issubclass(kind, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
-            inside = (name for name in list(sys.modules) if name.startswith(obj.__name__ + "."))
-            return revive.module, (obj.__name__, [name for name in inside if "._" not in name])
-        if issubclass(kind, io.IOBase) and kind.__module__ == "_io":
-            return _reduce_file(obj)
+        if (reduced := reducers.reduce(obj)) is not NotImplemented:
+            return reduced
         return getattr(super(), "reducer_override", lambda _: NotImplemented)(obj)
-
-
-def _describe(code: types.CodeType) -> tuple[Any, ...]:
-    entry: Any = linecache.cache.get(code.co_filename, ())
-    source = "".join(entry[2]) if len(entry) == 4 and entry[1] is None else None  # a cell's
-    mark, nth = revive.signature(code), 0
-    if source and code.co_name == "<lambda>":
-        twins = revive.alike(source, code.co_filename, mark)
-        body = (code.co_code, code.co_consts, code.co_names)
-        same = (i for i, c in enumerate(twins) if (c.co_code, c.co_consts, c.co_names) == body)
-        nth = next(same, 0 if len(twins) == 1 else len(twins))
-    return importlib.util.MAGIC_NUMBER, marshal.dumps(code), code.co_filename, source, mark, nth
-
-
-def _reduce_file(file: Any) -> Any:
-    if file.closed:
-        return revive.closed_file, ()
-    if isinstance(file, io.StringIO | io.BytesIO):
-        return NotImplemented
-    for name in ("stdout", "stderr"):
-        if file is revive.stream(name):
-            return revive.stream, (name,)
-    raise TypeError("an open file")
 
 
 class _Survey(_Pickler):

@@ -64,12 +64,19 @@ def _become_kernel(config: Config, link: int, acks: int, control: socket.socket)
 
 
 def kill_all(but: int) -> None:
-    """Kill every process but the supervisor and `but`, which may be 0."""
-    _signal(-1, signal.SIGSTOP if but else signal.SIGKILL)  # stopped, nothing can fork
-    if but:
-        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-            if pid != os.getpid():
-                _signal(pid, signal.SIGCONT if pid == but else signal.SIGKILL)
+    """Kill every process that the kernel started, except `but`, which may be 0."""
+    _signal(-1, signal.SIGSTOP)  # stopped, nothing can fork
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        _signal(pid, signal.SIGCONT if pid == but or _is_the_engines(pid) else signal.SIGKILL)
+
+
+def _is_the_engines(pid: int) -> bool:
+    """PID 1, or a process that an exec put here, on which a pod's stream may depend."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b")")[2].split()[1] == b"0"
+    except (OSError, IndexError):
+        return False
 
 
 def _signal(pid: int, number: int) -> None:

@@ -7,7 +7,9 @@ docs/checkpoints.md describes the layout.
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -41,6 +43,21 @@ def cell() -> types.CellType:
 
 def cached(wrapped: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(wrapped)
+
+
+def named_tuple(name: str, fields: list[str], defaults: list[Any]) -> Any:
+    return collections.namedtuple(name, fields, defaults=defaults, module="__main__")
+
+
+def bare_class(name: str, bases: tuple[type, ...]) -> type:
+    return type(name, bases, {"__module__": "__main__"})
+
+
+def fill_dataclass(cls: type, state: tuple[dict[str, Any], dict[str, Any], dict[str, Any]]) -> None:
+    """Generating the methods anew works under any Python; their bytecode would not."""
+    attributes, fields, options = state
+    fill(cls, attributes | {name: dataclasses.field(**field) for name, field in fields.items()})
+    dataclasses.dataclass(**options)(cls)
 
 
 def module(name: str, submodules: list[str]) -> types.ModuleType:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import codecs
 import contextlib
+import contextvars
+import functools
 import itertools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +19,7 @@ from typing import Any, NoReturn
 
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core.error import UsageError
 from traitlets import Type
 from traitlets.config import Config
 
@@ -54,6 +59,11 @@ class Shell(ZMQInteractiveShell):
     def init_user_ns(self) -> None:
         super().init_user_ns()
         self.push({"exit": _exit, "quit": _exit}, interactive=False)
+
+    def enable_gui(self, gui: Any = None) -> None:
+        if gui not in (None, "inline"):
+            raise UsageError(f"A sandbox has no screen for {gui}. Use %matplotlib inline.")
+        self.active_eventloop = gui
 
     def _tee(self, channel: str) -> Any:
         # IPython 9 keeps a copy of all that is printed, so a flood of output would be an OOM.
@@ -111,12 +121,53 @@ class Kernel(IPythonKernel):
         sys.path[index:index] = ["", self._workspace]
         self.shell.first_path = tuple(sys.path)
         nested_loops.allow()
+        self._keep_async_context()
+
+    def _keep_async_context(self) -> None:
+        """A cell with `await` runs as a task, whose context variables would end with it."""
+        run_cell_async = self.shell.run_cell_async
+        self._left_context: contextvars.Context | None = None
+
+        @functools.wraps(run_cell_async)
+        async def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return await run_cell_async(*args, **kwargs)
+            finally:
+                self._left_context = contextvars.copy_context()
+
+        self.shell.run_cell_async = run
+
+    @contextlib.contextmanager
+    def _cancel_on_sigint(self, future: asyncio.Future[Any]) -> Iterator[None]:
+        """The base class's neither wakes an idle loop nor stops a cell that never awaits again."""
+
+        def handle(*_: object) -> None:
+            if asyncio.current_task() is not None or asyncio.get_running_loop() is not loop:
+                raise KeyboardInterrupt
+            loop.call_soon_threadsafe(future.cancel)
+
+        loop, previous = future.get_loop(), signal.signal(signal.SIGINT, handle)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+    async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:
+        if "kernelpool_tools" in parent["content"]:
+            from . import tools
+
+            tools.bind(self.shell, parent["content"]["kernelpool_tools"])
+        await super().execute_request(stream, ident, parent)
 
     async def do_execute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         # The finder trusts a folder's mtime, which is too coarse for a file written a moment ago.
         sys.path_importer_cache.pop(self._workspace, None)
         self.shell.exit_code = None
         reply: dict[str, Any] = await super().do_execute(*args, **kwargs)
+        context, self._left_context = self._left_context, None
+        for variable, value in context.items() if context else ():
+            if variable.get(variable) is not value:
+                variable.set(value)
         if reply.get("ename") == "SystemExit" and self.shell.exit_code is not None:
             if self.shell.exit_code:
                 return reply | {"exit_code": self.shell.exit_code}

@@ -13,7 +13,7 @@ import signal
 import time
 from typing import Any
 
-from . import frames, resolver
+from . import frames, resolver, tunnels
 from .changes import Changes
 from .config import Config
 from .custody import Custody
@@ -38,7 +38,14 @@ class Supervisor:
     def __init__(self, config: Config, from_host: int, to_host: int) -> None:
         self._config = config
         self._from_host, self._to_host = from_host, to_host
-        self._kernel = fork_kernel(config, private=(from_host, to_host))
+        listeners = {"tools": tunnels.listen(tunnels.TOOLS_SOCKET)}
+        if config["proxy"]:
+            listeners["proxy"] = tunnels.listen(("127.0.0.1", 0))
+            url = f"http://127.0.0.1:{listeners['proxy'].getsockname()[1]}"
+            names = {"http_proxy": url, "https_proxy": url, "no_proxy": config["no_proxy"]}
+            os.environ.update(names | {name.upper(): value for name, value in names.items()})
+        private = (from_host, to_host, *(listener.fileno() for listener in listeners.values()))
+        self._kernel = fork_kernel(config, private)
         self._host_frames = frames.Decoder(config["max_body"])
         self._kernel_frames = frames.Decoder(config["max_body"])
         self._unsent = bytearray()
@@ -59,6 +66,7 @@ class Supervisor:
 
         self._reactor = Reactor()
         self._custody = Custody(self._kernel, self._memory, self._reactor, self._send)
+        self._tunnels = tunnels.Tunnels(listeners, config["max_tunnels"], self._reactor, self._send)
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -108,6 +116,8 @@ class Supervisor:
                 self._custody.call(frame)
             elif frame.kind == frames.CALL:
                 self._send(self._call(frame))
+            elif frame.kind in frames.TUNNEL_KINDS:
+                self._tunnels.on_frame(frame)
             elif self._dead:
                 pass
             elif frame.kind == frames.REQUEST:

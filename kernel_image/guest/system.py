@@ -6,6 +6,7 @@ import ctypes
 import os
 
 _PR_SET_DUMPABLE = 4
+_IONBF = 2
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -25,6 +26,11 @@ def volunteer_for_oom(points: int) -> None:
             file.write(str(min(score + points, 1000)))
     except OSError:
         pass  # gVisor, where an OOM ends the whole sandbox anyway
+
+
+def unbuffer_c_stdout() -> None:
+    """On a pipe, what C code prints would wait in libc's buffer, for a later cell or for ever."""
+    libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _IONBF, 0)
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:

@@ -11,6 +11,7 @@ import socket
 import sys
 
 from .config import Config
+from .system import unbuffer_c_stdout
 
 #: The versions of ipykernel that `fast` was checked against. Any other gets `stock`.
 FAST_VERSIONS = frozenset({(6, 29), (6, 30), (6, 31), (7, 0), (7, 1), (7, 2), (7, 3), (7, 4)})
@@ -46,8 +47,29 @@ def _prepare_environment(config: Config) -> None:
         PIP_RETRIES="0",
         PIP_DISABLE_PIP_VERSION_CHECK="1",
     )
+    if config["packages"]:
+        _prepare_packages(config["packages"])
     os.environ.update(config["env"])
+    unbuffer_c_stdout()
     sys.argv = ["ipykernel"]
+
+
+def _prepare_packages(folder: str) -> None:
+    """pip's user scheme: it counts what the image has as installed, and leaves that alone."""
+    import sysconfig
+
+    os.environ.update(
+        PYTHONUSERBASE=folder,
+        PATH=f"{os.environ.get('PATH', os.defpath)}:{folder}/bin",
+        PIP_USER="1",
+        PIP_BREAK_SYSTEM_PACKAGES="1",
+        PIP_NO_CACHE_DIR="1",
+        PIP_PROGRESS_BAR="off",
+    )
+    site = sysconfig.get_path("purelib", "posix_user", {"userbase": folder})
+    os.makedirs(site)
+    others = (i for i, path in enumerate(sys.path) if path.endswith("-packages"))
+    sys.path.insert(next(others, len(sys.path)), site)
 
 
 def _require_ipykernel() -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
+from .allowlist import Allowlist
 from .errors import LimitExceeded
 from .limits import MAX_CODE_BYTES, MIB, Limits, format_size, parse_size, real_number, whole_number
 from .spec import WAIVABLE
@@ -32,11 +33,15 @@ class Options(TypedDict, total=False):
     image: str | None
     backend: str
     runtime: str | None
+    namespace: str | None
+    node_selector: Mapping[str, str] | None
+    pull_secrets: Iterable[str]
     preload: Iterable[str] | None
     setup: str | None
     env: Mapping[str, str] | None
     mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None
     waive: Iterable[str]
+    allow_hosts: Iterable[str]
     checkpoints: bool
     store: HostPath | None
     store_size: int | str
@@ -57,11 +62,15 @@ class Settings:
     image: str | None = None
     backend: str = "auto"
     runtime: str | None = None
+    namespace: str | None = None
+    node_selector: Mapping[str, str] | None = None
+    pull_secrets: Iterable[str] = ()
     preload: Iterable[str] | None = None  # None is DEFAULT_PRELOAD, as far as the image has it
     setup: str | None = field(default=None, repr=False)
     env: Mapping[str, str] | None = field(default=None, repr=False)
     mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None = None
     waive: Iterable[str] = ()
+    allow_hosts: Iterable[str] = ()
     checkpoints: bool = False
     store: HostPath | None = None
     store_size: int | str = "10g"
@@ -99,8 +108,12 @@ class Settings:
             raise ValueError(f"store_size={self.store_size!r} must be a size such as '10g'.")
         if self.preload is not None:
             object.__setattr__(self, "preload", _modules(self.preload))
+        hosts = Allowlist(names("allow_hosts", self.allow_hosts or ()))
+        object.__setattr__(self, "allow_hosts", hosts.entries)
         object.__setattr__(self, "env", _environment(self.env))
         object.__setattr__(self, "waive", _walls(self.waive))
+        object.__setattr__(self, "pull_secrets", names("pull_secrets", self.pull_secrets or ()))
+        _check_placement(self)
 
     @property
     def patience(self) -> float:
@@ -121,6 +134,11 @@ def check_code(code: object) -> str:
             "Put data in a file with session.files, and read it from the cell."
         )
     return code.removeprefix("\ufeff")
+
+
+def check_callback(on_output: object) -> None:
+    if on_output is not None and not callable(on_output):
+        raise TypeError(f"on_output must be callable, not {type(on_output).__name__}.")
 
 
 def check_key(key: object) -> str:
@@ -151,6 +169,22 @@ def _walls(waive: object) -> frozenset[str]:
     if unknown := sorted(walls - WAIVABLE):
         raise ValueError(f"waive: {unknown[0]!r} is not one of {', '.join(sorted(WAIVABLE))}.")
     return walls
+
+
+def _check_placement(settings: Settings) -> None:
+    namespace, selector = settings.namespace, settings.node_selector
+    if namespace is not None and not (
+        isinstance(namespace, str) and re.fullmatch("[a-z0-9][a-z0-9-]{0,62}", namespace)
+    ):
+        raise ValueError(f"namespace={namespace!r} must be a name of a-z, 0-9 and hyphens.")
+    if selector is not None and not (
+        isinstance(selector, Mapping)
+        and all(isinstance(text, str) for pair in selector.items() for text in pair)
+    ):
+        raise ValueError(f"node_selector={selector!r} must map labels to their values, as text.")
+    for name in ("namespace", "node_selector", "pull_secrets"):
+        if getattr(settings, name) and settings.backend != "kubernetes":
+            raise ValueError(f"{name} is only for a cluster. Set backend='kubernetes' too.")
 
 
 def _environment(env: object) -> dict[str, str]:

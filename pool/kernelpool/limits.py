@@ -12,6 +12,11 @@ MAX_CODE_BYTES = 4 * MIB
 MAX_FILES = 10_000
 MAX_PATH_BYTES = 1024
 MAX_OUTPUTS = 10_000
+MAX_TUNNELS = 32  # a sandbox's tool calls and proxied connections, at once
+TUNNELS_PER_SECOND = 200
+MAX_TOOL_CALLS = 8  # of one lease, running at once
+MAX_TOOL_REQUEST = MIB
+MAX_TOOL_RESULT = 16 * MIB
 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?(?:b|bytes?)?", re.I | re.A)
 
@@ -71,6 +76,7 @@ class Limits:
     tmp: int
     output: int
     rich_output: int
+    egress: int
 
     def __init__(
         self,
@@ -82,6 +88,7 @@ class Limits:
         tmp: int | str | None = None,
         output: int | str = "1m",
         rich_output: int | str = "16m",
+        egress: int | str = "1g",
     ) -> None:
         memory = _size("memory", memory, 96 * MIB, 2**50)
         workspace = _size("workspace", memory // 4 if workspace is None else workspace, MIB, 2**50)
@@ -101,6 +108,7 @@ class Limits:
             "tmp": tmp,
             "output": _size("output", output, 100, 256 * MIB),
             "rich_output": _size("rich_output", rich_output, 0, 256 * MIB),
+            "egress": _size("egress", egress, KIB, 2**50),
         }
         for name, value in values.items():
             object.__setattr__(self, name, value)

@@ -104,6 +104,8 @@ def _outputs_text(outputs: list[Output], error: CellError | None) -> str:
 
 def _item_text(output: Output) -> str:
     if output["output_type"] == "error":
+        if output["ename"] in ("KeyboardInterrupt", "CancelledError"):  # where it was stopped
+            return shorten("\n".join(line.rstrip() for line in output["traceback"]), 1000) + "\n"
         return shorten(f"{output['ename']}: {output['evalue'].strip()}", 1000) + "\n"
     if not (data := output["data"]):
         return ""

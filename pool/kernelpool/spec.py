@@ -9,10 +9,13 @@ from .limits import MAX_FILES, MIB, Limits
 
 UID = 10001
 WORKSPACE = "/workspace"
+PACKAGES = "/packages"
 LABEL = "kernelpool"
 
 #: The walls that an engine may be unable to apply, by the names that `waive` takes.
-WAIVABLE = frozenset({"seccomp", "memory", "swap", "cpu", "processes"})
+WAIVABLE = frozenset(
+    {"seccomp", "memory", "swap", "cpu", "processes", "disk", "noexec", "network-policy"}
+)
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,23 @@ class Spec:
     runtime: str | None = None
     mounts: Mapping[str, str] = field(default_factory=dict)  # checked host folder -> path inside
     waive: frozenset[str] = frozenset()
+    packages: bool = False  # whether cells can install any
+    # Where in a cluster it runs.
+    namespace: str | None = None
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    pull_secrets: tuple[str, ...] = ()
 
     @property
     def tmpfs(self) -> tuple[Tmpfs, ...]:
         # Inodes are charged to the memory limit but not to the size, so they need their own cap.
         inodes = MAX_FILES + 1
-        return (
+        folders = (
             Tmpfs(WORKSPACE, self.limits.workspace, inodes, executable=True),
             Tmpfs("/tmp", self.limits.tmp, inodes, executable=False),
             Tmpfs("/dev/shm", min(self.limits.memory // 16, 64 * MIB), 1024, executable=False),
         )
+        if not self.packages:
+            return folders
+        room = self.limits.memory * 7 // 8 - sum(folder.size for folder in folders)
+        size = min(self.limits.memory // 4, room)
+        return (*folders, Tmpfs(PACKAGES, size, 3 * inodes, executable=True))

@@ -28,6 +28,7 @@ class Ending:
     oom: bool = False
     stderr: str = ""  # the last few KiB that its first process wrote there; hostile text
     engine_lost: bool = False  # the engine itself did not answer
+    reason: str = ""  # the engine's own account, as a clause: "its pod was evicted"
 
 
 class Sandbox(Protocol):

@@ -16,6 +16,7 @@ from ..limits import Limits, format_size
 from ..tasks import log, resolve, settled
 from ..text import encodable, one_line
 from .exchange import Exchange, Message, max_body
+from .tunnels import Tunnels
 
 HEARTBEAT_SECONDS = 5
 STOP_SECONDS = 2.0
@@ -30,6 +31,7 @@ Cause = Literal[
     # Found by the host:
     "vanished",  # the whole sandbox ended
     "engine",  # the engine went away
+    "evicted",  # the engine ended it, and says why
     "protocol",
     "unresponsive",
     "closed",
@@ -58,6 +60,8 @@ class Kernel:
         self.on_death: Callable[[Kernel], object] | None = None
         self._loop = asyncio.get_running_loop()
         self.died: asyncio.Future[Death] = self._loop.create_future()
+        self.tunnels = Tunnels(self._to_tunnel)
+        self.refusals: dict[str, None] = {}  # the proxy's, for the next result
         self._sandbox = sandbox
         self._last_id = 0
         self._request: tuple[int, Exchange, Callable[[], None]] | None = None
@@ -121,6 +125,10 @@ class Kernel:
             answer.set_result(None)
         return answer
 
+    def _to_tunnel(self, frame: bytes) -> None:
+        if self.answers:
+            self._sandbox.write(frame)
+
     def next_id(self) -> int:
         self._last_id = self._last_id % (2**32 - 1) + 1
         return self._last_id
@@ -162,6 +170,7 @@ class Kernel:
         self.alive = False
         if not self.died.done():
             self.died.set_result(death)
+            self.tunnels.close()
             self._end_request()
             if self.on_death:
                 self.on_death(self)
@@ -190,6 +199,8 @@ class Kernel:
     def _handle(self, frame: Frame) -> None:
         if frame.kind == frames.RETURN and frame.id in self._calls:
             resolve(self._calls.pop(frame.id), frame)
+        elif frame.kind in frames.TUNNEL_KINDS:
+            self.tunnels.feed(frame)
         elif frame.kind == frames.DIED and not self.died.done():
             self._died(frame)
         elif self._listener and frame.kind == frames.DONE and frame.id == 0:
@@ -224,5 +235,7 @@ def _dump(content: dict[str, Any]) -> bytes:
 def _death_of(ending: Ending) -> Death:
     if ending.oom:
         return Death("oom")
+    if ending.reason:
+        return Death("evicted", ending.exit_code, one_line(ending.reason))
     last_words = one_line(ending.stderr.strip().rpartition("\n")[2])
     return Death("engine" if ending.engine_lost else "vanished", ending.exit_code, last_words)

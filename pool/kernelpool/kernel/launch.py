@@ -7,16 +7,18 @@ import importlib.resources
 import json
 import math
 
+from ..allowlist import Allowlist
 from ..backends.base import Backend
 from ..config import DEFAULT_PRELOAD, Settings
 from ..errors import BackendError, SetupError
 from ..kernel_image import guest
 from ..kernel_image.guest.config import Config
-from ..limits import MAX_FILES, MAX_OUTPUTS, MAX_PATH_BYTES, format_size
-from ..spec import WORKSPACE
+from ..limits import MAX_FILES, MAX_OUTPUTS, MAX_PATH_BYTES, MAX_TUNNELS, format_size
+from ..spec import PACKAGES, WORKSPACE
 from ..text import one_line
 from .connection import HEARTBEAT_SECONDS, Kernel
 from .exchange import Exchange, Message, max_body
+from .proxy import Proxy
 
 START_SECONDS = 120
 LEAST_SETUP_SECONDS = 10
@@ -78,6 +80,11 @@ def _config(settings: Settings, remote: bool) -> Config:
         max_files=MAX_FILES,
         max_path=MAX_PATH_BYTES,
         max_body=max_body(limits),
+        max_tunnels=min(MAX_TUNNELS, max(limits.open_files - 28, 1) // 2 + 1),
+        proxy=bool(settings.allow_hosts),
+        # A cell's own servers are reached directly, unless the host's loopback has been allowed.
+        no_proxy="" if Allowlist(settings.allow_hosts).lists_loopback else "localhost,127.0.0.1",
+        packages=PACKAGES if settings.allow_hosts else "",
         heartbeat=6 * HEARTBEAT_SECONDS if remote else 0,
     )
 
@@ -90,8 +97,13 @@ async def start_kernel(backend: Backend, settings: Settings, remote: bool) -> Ke
         sandbox.write(_packet(guest_sources()) + _packet(_config(settings, remote)))
         if remote:
             kernel.keep_alive()
+        if settings.allow_hosts:
+            allowlist, cap = Allowlist(settings.allow_hosts), settings.limits.egress
+            proxy = Proxy(allowlist, cap, kernel.id, kernel.refusals)
+            kernel.tunnels.services["proxy"] = proxy.serve
         await _preload(kernel, settings)
         await _set_up(kernel, settings)
+        kernel.refusals.clear()
         await sandbox.promote()
     except BaseException:
         await kernel.destroy()
@@ -130,6 +142,8 @@ def _failure(kernel: Kernel, settings: Settings, exchange: Exchange) -> BackendE
         )
     if death.cause == "engine":
         return BackendError("The engine went away while a sandbox started. Check that it runs.")
+    if death.cause == "evicted":
+        return BackendError(f"A sandbox ended while it started: {death.detail}.")
     words = one_line(exchange.transcript.printed("stderr").strip().rpartition("\n")[2])
     why = words or death.detail or f"it ended with status {death.status}"
     image = f"The image {settings.image!r}" if settings.image else "The default image"

@@ -41,8 +41,12 @@ def describe(settings: Settings, inventory: dict[str, Any]) -> str:
         f"{limits.cpus:g} CPU.",
         "After a timeout, a crash or running out of memory, the files are kept and the variables "
         f"{fate if settings.checkpoints else 'may be lost'}; the result says so.",
-        "There is no network, so nothing can be downloaded or installed, and no input().",
+        "input() does not work.",
     ]
+    if hosts := listing(list(settings.allow_hosts), 20):
+        lines.append(f"There is no network, but for HTTP and HTTPS to: {hosts}.")
+    else:
+        lines.append("There is no network, so nothing can be downloaded or installed.")
     if settings.mounts:
         lines.append(f"Read-only folders: {', '.join(map(str, settings.mounts.values()))}.")
     if packages := _packages(inventory.get("rows")):

@@ -25,6 +25,7 @@ T = TypeVar("T")
 LEAST_IDLE_SECONDS = 0.2  # a session that was just leased is about to be used
 RETRY_SECONDS = 60.0
 TIDY_SECONDS = 3600.0
+REMEMBERED_TOOLS = 10_000
 
 DROPPED = "The stored session for this key had expired, or was dropped to make room."
 
@@ -41,6 +42,7 @@ class Places(Protocol):
 class Dormitory:
     def __init__(self, store: Store, settings: Settings, places: Places, tasks: Tasks) -> None:
         self.handles: weakref.WeakValueDictionary[str, AsyncSession] = weakref.WeakValueDictionary()
+        self._with_tools: dict[str, AsyncSession] = {}  # which only a handle can remember
         self.drowsy: dict[AsyncSession, asyncio.Task[None]] = {}
         self._store = store
         self._settings = settings
@@ -80,11 +82,16 @@ class Dormitory:
 
     def delete(self, key: str) -> asyncio.Task[None]:
         self.handles.pop(key, None)
+        self._with_tools.pop(key, None)
         return self._disk(self._store.delete, key)
 
     def lay_down(self, session: AsyncSession, key: str) -> None:
         """From now on the session is in the store, and its next call wakes it."""
         self.handles[key] = session
+        if session._seat.desk.toolbox.specs:
+            self._with_tools[key] = session
+            if len(self._with_tools) > REMEMBERED_TOOLS:
+                del self._with_tools[next(iter(self._with_tools))]
         session._expiry.cancel()
         session._history = History()
         session._seat.wake = functools.partial(self._wake, session, key)
@@ -96,6 +103,7 @@ class Dormitory:
         self._disk(self._store.mark_awake, key)
         session._seat.wake = None
         self.handles.pop(key, None)
+        self._with_tools.pop(key, None)
         self._places.seat(session, time.monotonic() - started)
         age = time.time() - (state.born or math.inf) if state else 0
         if state and age < (self._settings.max_lifetime or math.inf):

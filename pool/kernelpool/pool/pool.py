@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends import create_backend
 from ..backends.base import Engine
-from ..config import Options, Settings, check_code, check_key, check_seconds
+from ..config import Options, Settings, check_callback, check_code, check_key, check_seconds
 from ..errors import BackendError, Closed
 from ..kernel import COMMAND, Message, start_kernel
 from ..mounts import check_mounts
@@ -19,6 +19,7 @@ from ..records import Stats
 from ..result import Result
 from ..session import AsyncSession, Checkpoint
 from ..session.session import FORKED, OnOutput
+from ..session.tools import Functions, Toolbox
 from ..spec import Spec
 from ..tasks import Tasks, in_thread, settled
 from .description import describe
@@ -76,6 +77,10 @@ class AsyncPool:
             runtime=settings.runtime,
             mounts=check_mounts(settings.mounts or {}),
             waive=frozenset(settings.waive),
+            packages=bool(settings.allow_hosts),
+            namespace=settings.namespace,
+            node_selector=dict(settings.node_selector or {}),
+            pull_secrets=tuple(settings.pull_secrets),
         )
         self._backend = create_backend(settings.backend)
         self._tasks = Tasks()
@@ -97,19 +102,32 @@ class AsyncPool:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
-    def lease(self, key: str | None = None, *, restore: Checkpoint | None = None) -> Lease:
+    def lease(
+        self,
+        key: str | None = None,
+        *,
+        restore: Checkpoint | None = None,
+        tools: Functions | None = None,
+    ) -> Lease:
         """A session: the key's own if it has one, else a new one, after a wait if the pool is full.
 
         Leaving `async with` ends a lease that has no key. One with a key lasts until it is closed
-        or expires. `restore` starts the new session from a checkpoint.
+        or expires. `restore` starts the new session from a checkpoint. `tools` are functions
+        of the host that its cells may call; they replace any that the session had.
         """
-        return Lease(self._lease(None if key is None else check_key(key), restore))
+        key = None if key is None else check_key(key)
+        return Lease(self._lease(key, restore, None if tools is None else Toolbox(tools)))
 
-    async def _lease(self, key: str | None, restore: Checkpoint | None = None) -> AsyncSession:
+    async def _lease(
+        self, key: str | None, restore: Checkpoint | None = None, toolbox: Toolbox | None = None
+    ) -> AsyncSession:
         if restore is not None and not isinstance(restore, Checkpoint):
             raise TypeError("restore takes a Checkpoint. For a file, use Checkpoint.load(path).")
         await self._open()
-        return await self._leases.lease(key, restore._state if restore else None)
+        session = await self._leases.lease(key, restore._state if restore else None)
+        if toolbox:
+            session._seat.desk.toolbox = toolbox
+        return session
 
     async def get(self, key: str) -> AsyncSession | None:
         """The key's session, if it has one, awake or asleep. This never creates one."""
@@ -128,12 +146,15 @@ class AsyncPool:
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
     ) -> Result:
         """Run one cell in a sandbox of its own."""
-        async with await self._lease_for_one(code, timeout) as session:
+        async with await self._lease_for_one(code, timeout, on_output) as session:
             return await session.run(code, timeout=timeout, on_output=on_output)
 
-    async def _lease_for_one(self, code: str, timeout: float | None) -> AsyncSession:
+    async def _lease_for_one(
+        self, code: str, timeout: float | None, on_output: object
+    ) -> AsyncSession:
         # A bad argument should not cost a sandbox.
         check_code(code)
+        check_callback(on_output)
         check_seconds("timeout", 1 if timeout is None else timeout)
         session = await self._lease(None)
         session._seat.carry_files = False
@@ -202,6 +223,8 @@ class AsyncPool:
             if not self._opening or self._opening.done():
                 self._pid = os.getpid()
                 self._opening = asyncio.get_running_loop().create_task(self._start())
+                # Whoever wanted its error may have been cancelled by then.
+                self._opening.add_done_callback(lambda t: t.cancelled() or t.exception())
             opening = self._opening
             await settled(opening, None)
             if not opening.cancelled():

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 from ..config import Settings
@@ -55,6 +56,7 @@ class Cell:
         self._ended = False
         self._abandoned = False
         self._told: list[Loss] = []
+        self._refusals: list[str] = []
 
     @property
     def is_code(self) -> bool:
@@ -91,6 +93,9 @@ class Cell:
             if last_try or self.halted or not kernel.died.result().idle:
                 break
         seconds, self.output_size = time.monotonic() - started, exchange.size
+        if kernel.refusals and not self.quiet:
+            self._refusals = list(kernel.refusals)
+            kernel.refusals.clear()
         death = kernel.died.result() if self.reply is None else None
         if death and seat.keepsake.variables:
             # The result may say "restored" only once it is so. If this fails, the next call tries.
@@ -102,7 +107,11 @@ class Cell:
         """Wait until the kernel has replied, or is dead."""
         loop = asyncio.get_running_loop()
         self._ended, self._wake = False, loop.create_future()
-        kernel.send(self.request, exchange, self._end, **self._flags)
+        request, tools = self.request, seat.desk.toolbox.specs
+        if self.is_code and tools != seat.bound_tools:
+            request = replace(request, content=request.content | {"kernelpool_tools": tools})
+            seat.bound_tools = tools
+        kernel.send(request, exchange, self._end, **self._flags)
         deadline = loop.call_later(min(self._timeout, 1e9), self.halt, "timeout")
         try:
             await self._wake
@@ -118,7 +127,9 @@ class Cell:
                 if await settled(self._wake, GRACE_SECONDS / 2):
                     return
         why = Loss(notices.IGNORED_INTERRUPT)
-        if self.halted == "timeout":
+        if self.quiet:
+            why = Loss(notices.NO_ANSWER)
+        elif self.halted == "timeout":
             why = Loss(notices.timeout(self._timeout), advice=notices.TIMEOUT_ADVICE)
         if seat.kernel is kernel:
             await settled(seat.bury(why, self.halted), None)
@@ -181,8 +192,9 @@ class Cell:
             told += [notices.timeout(self._timeout), notices.KEPT, notices.TIMEOUT_ADVICE]
         elif status == "interrupted":
             told += [notices.INTERRUPTED, notices.KEPT]
-        elif error or stderr or (stdout and self._used_a_shell(stdout)):
-            told.append(notices.wall(error, stdout[-2000:] + stderr[-2000:], settings.limits) or "")
+        elif not self._refusals and (error or stderr or (stdout and self._used_a_shell(stdout))):
+            told.append(notices.wall(error, stdout[-2000:] + stderr[-2000:], settings) or "")
+        told += self._refusals
         told += notices.truncation(exchange, settings.limits)
         workspace = _worst([loss.workspace for loss in losses])
         return Result(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
+from ..config import Settings
 from ..kernel import Death, Exchange
 from ..limits import MAX_FILES, MAX_OUTPUTS, Limits, format_size
 from ..result import CellError, Fate
@@ -58,6 +59,7 @@ def timeout(seconds: float) -> str:
 TIMEOUT_ADVICE = "Do less in one cell, and look for a loop or a wait that never ends."
 INTERRUPTED = "Interrupted: the cell was stopped before it finished."
 IGNORED_INTERRUPT = "Interrupted: the cell did not stop when asked, so it was killed."
+NO_ANSWER = "The kernel stopped answering between cells, so it was killed."
 KEPT = "Variables and files were kept, with whatever the cell had changed so far."
 NOT_STARTED = "Interrupted: the cell was stopped before it began. Nothing has changed."
 
@@ -101,6 +103,8 @@ def cause(death: Death, limits: Limits, in_cell: bool) -> tuple[str, str]:
             )
         case "protocol":
             return f"Crashed: the sandbox was destroyed because {death.detail}.", again
+        case "evicted":
+            return f"Crashed: {death.detail}.", again
         case "engine":
             return "Crashed: the container engine stopped, and the sandbox with it.", again
         case "vanished":
@@ -186,6 +190,7 @@ _NO_NETWORK = re.compile(
     "|NameResolutionError|Could not resolve host|No address associated|No route to host"
     "|No matching distribution found"
 )
+_NO_OPTIONAL = re.compile(r"Missing optional dependency|`Import \S+` failed")
 _NO_PROCESSES = re.compile(
     r"can't start new thread|BlockingIOError: \[Errno 11\]|[Cc]annot fork|fork: retry"
     "|pthread_create failed"
@@ -196,19 +201,26 @@ _NO_PROCESSES = re.compile(
 SHELL_FAILURE = re.compile(r"^(?:ERROR|[\w/.-]{2,20}): ", re.MULTILINE)
 
 
-def wall(error: CellError | None, printed: str, limits: Limits) -> str | None:
+def wall(error: CellError | None, printed: str, settings: Settings) -> str | None:
     """The explanation for an error that one of the walls caused. `printed` is what a shell said."""
     text = f"{error.name}: {error.value[:2000]}" if error else printed[-2000:]
-    if _NO_NETWORK.search(text):
+    limits, hosts = settings.limits, listing(list(settings.allow_hosts), 20)
+    if hosts and _NO_NETWORK.search(text) and "No matching distribution" not in text:
+        return (
+            "This sandbox has no network but HTTP and HTTPS, through the proxy that its "
+            f"environment names, to: {hosts}. Use requests or urllib."
+        )
+    if not hosts and _NO_NETWORK.search(text):
         return (
             "This sandbox has no network, so nothing can be downloaded or installed. "
             "Work with the files in /workspace and the packages that are installed."
         )
     error = error or CellError("", "", "")
-    if error.name == "ModuleNotFoundError" or "Missing optional dependency" in error.value:
-        name = re.search("['`]([^'`]+)['`]", error.value[:2000])
+    if error.name == "ModuleNotFoundError" or _NO_OPTIONAL.search(error.value[:2000]):
+        name = re.search("['`](?:Import )?([^'`]+)['`]", error.value[:2000])
         missing = f"The module {one_line(name[1], 80)!r}" if name else "That package"
-        return f"{missing} is not installed in this sandbox. Use one that is (see `%pip list`)."
+        install = " If a package index is an allowed host, `%pip install` works." * bool(hosts)
+        return f"{missing} is not installed here. Use one that is (see `%pip list`).{install}"
     if error.name == "StdinNotImplementedError" or text == "EOFError: EOF when reading a line":
         return "Nobody can answer input() here. Put the value in the code, or in a file."
     if error.name == "MemoryError" or error.name.endswith("ArrayMemoryError"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..config import Settings
 from ..errors import BackendError, Closed
@@ -18,6 +18,7 @@ from .checkpoint import State
 from .keepsake import Keepsake
 from .notices import Loss
 from .spool import Spool
+from .tools import ToolDesk
 from .variables import NotMoved
 
 _ATTEMPTS = 4
@@ -39,6 +40,8 @@ class Seat:
         self.keepsake = Keepsake(settings, tasks)
         self.untold: list[Loss] = []  # what the next result has to say
         self.carry_files = True
+        self.desk = ToolDesk()
+        self.bound_tools: list[dict[str, Any]] = []  # what the kernel has stand-ins for
         self.wake: Callable[[], Awaitable[None]] | None = None  # set while the session sleeps
         self._settings = settings
         self._supply = supply
@@ -60,6 +63,7 @@ class Seat:
     def occupy(self, kernel: Kernel) -> None:
         self.kernel, self._burial = kernel, None
         kernel.on_death = lambda _: self.bury()
+        kernel.tunnels.services["tools"], self.bound_tools = self.desk.serve, []
         if self._listener:
             kernel.listen(self._listener)
 

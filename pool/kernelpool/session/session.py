@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..config import Settings, check_code, check_key, check_seconds
+from ..config import Settings, check_callback, check_code, check_key, check_seconds
 from ..errors import Closed, LimitExceeded
 from ..kernel import Message
 from ..records import Variable
@@ -173,8 +173,7 @@ class AsyncSession:
         callback: object = None,
         on_output: Callable[[Output], None] | None = None,
     ) -> Cell:
-        if callback is not None and not callable(callback):
-            raise TypeError(f"on_output must be callable, not {type(callback).__name__}.")
+        check_callback(callback)
         return Cell(
             Message.execute(check_code(code)),
             self._settings.timeout if timeout is None else check_seconds("timeout", timeout),

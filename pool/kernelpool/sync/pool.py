@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
 
-from ..config import Options
+from ..config import Options, check_key
 from ..pool import AsyncPool
 from ..records import Stats
 from ..result import Result
 from ..session import AsyncSession, Checkpoint
 from ..session.session import OnOutput
+from ..session.tools import Functions, Toolbox
 from .portal import Portal
 from .session import Session, end_unless_keyed
 
@@ -19,15 +22,29 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
+class _ToolLoop:
+    """Async tools get a loop of their own, so that one which blocks holds up no cell."""
+
+    _portal: Portal | None = None
+
+    def run(self, work: Coroutine[Any, Any, bytes]) -> asyncio.Future[bytes]:
+        self._portal = self._portal or Portal()
+        return self._portal.lend(work)
+
+    def stop(self) -> None:
+        if self._portal:
+            self._portal.stop(lambda: asyncio.sleep(0), wait=False)
+
+
 class Pool:
     """A pool of warm sandboxes. It opens as it is made; docs/api.md describes the arguments."""
 
     def __init__(self, **options: Unpack[Options]) -> None:
         self._core = AsyncPool(**options)
-        self._portal = Portal()
+        self._portal, self._tool_loop = Portal(), _ToolLoop()
         self._faces: weakref.WeakValueDictionary[AsyncSession, Session]
         self._faces, self._faces_lock = weakref.WeakValueDictionary(), threading.Lock()
-        weakref.finalize(self, self._portal.stop, self._core.close)  # at exit, too
+        weakref.finalize(self, _close, self._core, self._portal, self._tool_loop)  # at exit, too
         try:
             self._portal.call(self._core._open)
         except BaseException:
@@ -44,17 +61,25 @@ class Pool:
         with self._faces_lock:
             return self._faces.setdefault(core, Session(core, self._portal, self._face))
 
-    def lease(self, key: str | None = None, *, restore: Checkpoint | None = None) -> Session:
+    def lease(
+        self,
+        key: str | None = None,
+        *,
+        restore: Checkpoint | None = None,
+        tools: Functions | None = None,
+    ) -> Session:
         """A session: the key's own if it has one, else a new one, after a wait if the pool is full.
 
         Leaving `with` ends a lease that has no key. One with a key lasts until it is closed or
-        expires. `restore` starts the new session from a checkpoint.
+        expires. `restore` starts the new session from a checkpoint. `tools` are functions of
+        the host that its cells may call; they replace any that the session had.
         """
-
-        async def lease() -> AsyncSession:
-            return await self._core.lease(key, restore=restore)
-
-        return self._face(self._portal.call(lease, undo=end_unless_keyed))
+        key = None if key is None else check_key(key)
+        toolbox = None if tools is None else Toolbox(tools, self._tool_loop.run)
+        core = self._portal.call(
+            lambda: self._core._lease(key, restore, toolbox), undo=end_unless_keyed
+        )
+        return self._face(core)
 
     def get(self, key: str) -> Session | None:
         """The key's session, if it has one. This never creates one."""
@@ -69,7 +94,7 @@ class Pool:
     ) -> Result:
         """Run one cell in a sandbox of its own."""
         core = self._portal.call(
-            lambda: self._core._lease_for_one(code, timeout), undo=end_unless_keyed
+            lambda: self._core._lease_for_one(code, timeout, on_output), undo=end_unless_keyed
         )
         with self._face(core) as session:
             return session.run(code, timeout=timeout, on_output=on_output)
@@ -89,4 +114,9 @@ class Pool:
 
     def close(self) -> None:
         """End every lease, and wait until every sandbox is gone."""
-        self._portal.stop(self._core.close)
+        _close(self._core, self._portal, self._tool_loop)
+
+
+def _close(core: AsyncPool, portal: Portal, tool_loop: _ToolLoop) -> None:
+    portal.stop(core.close)
+    tool_loop.stop()

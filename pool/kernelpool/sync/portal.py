@@ -73,7 +73,11 @@ class Portal:
             raise
         return task.result()
 
-    def stop(self, last: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def lend(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+        """Run a coroutine here, for a task of another loop."""
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    def stop(self, last: Callable[[], Coroutine[Any, Any, None]], wait: bool = True) -> None:
         """Run `last`, end the loop, and wait for that. Any thread may call this, and again."""
         if os.getpid() != self._pid:
             return
@@ -86,5 +90,5 @@ class Portal:
             if not self._stopped:
                 self.post(finish)
                 self._stopped = True
-        if threading.current_thread() is not self._thread:
+        if wait and threading.current_thread() is not self._thread:
             self._thread.join()
