@@ -5,24 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ...errors import BackendError
-from ...spec import LABEL, UID, WORKSPACE, Spec, Tmpfs
+from ...spec import LABEL, UID, WORKSPACE, Spec
+from .. import policy
 from ..profiles import APPARMOR_NAME, seccomp_profile
 from .host import Host
 from .images import Image
 
-WARMING_SHARES = 256
-FULL_SHARES = 1024
-
-# gVisor spends host threads of its own: about 60 when idle, and 10 for each process inside.
-_GVISOR_THREADS_PER_PROCESS = 16
-
 _MENDS = {
-    "seccomp": "use a Docker and a kernel that were built with seccomp",
-    "memory": "enable the memory cgroup (rootless Docker needs cgroup v2 and delegation)",
+    "seccomp": "use an engine and a kernel that were built with seccomp",
+    "memory": "enable the memory cgroup (a rootless engine needs cgroup v2 and delegation)",
     "swap": "boot with swapaccount=1 or cgroup v2 (waiving is harmless where there is no swap)",
-    "cpu": "enable the cpu cgroup (for rootless Docker, delegate it to your user)",
-    "processes": "enable the pids cgroup (rootless Docker needs cgroup v2 and delegation)",
+    "cpu": "enable the cpu cgroup (for a rootless engine, delegate it to your user)",
+    "processes": "enable the pids cgroup (a rootless engine needs cgroup v2 and delegation)",
 }
 
 # What the daemon says when it drops a setting. The first match counts: "swap" also says "memory".
@@ -37,12 +31,7 @@ _WARNINGS = (
 
 def require(missing: Iterable[str], spec: Spec) -> None:
     """Refuse to go on without a wall, unless the user has waived it."""
-    if walls := sorted(set(missing) - spec.waive):
-        mends = "; ".join(f"for {wall}, {_MENDS[wall]}" for wall in walls)
-        raise BackendError(
-            f"This Docker engine cannot apply these walls: {', '.join(walls)}. To mend it: "
-            f"{mends}. Or accept the risk with waive={sorted({*walls, *spec.waive})}."
-        )
+    policy.refuse_without(missing, spec, "This engine", _MENDS)
 
 
 def lacking(host: Host) -> frozenset[str]:
@@ -106,25 +95,15 @@ def container_config(
 
 def _resources(spec: Spec, host: Host) -> dict[str, Any]:
     limits = spec.limits
-    ulimits = {
-        "nofile": limits.open_files,
-        # One byte fits no dump, and unlike 0 it also stops those that the host pipes to a program.
-        "core": 1,
-        # /dev/mqueue would be one more place to write.
-        "msgqueue": 0,
-    }
+    ulimits = policy.rlimits(spec, gvisor=host.gvisor)
     resources: dict[str, Any] = {
         "Memory": limits.memory,
-        "MemorySwap": limits.memory,
-        "PidsLimit": limits.pids,
+        "MemorySwap": policy.memory_and_swap(spec, host.cgroup),
+        "PidsLimit": policy.host_tasks(spec, gvisor=host.gvisor),
     }
-    if host.gvisor:
-        # Only here: on a shared kernel, nproc would count all the sandboxes together.
-        ulimits["nproc"] = limits.pids
-        resources["PidsLimit"] *= _GVISOR_THREADS_PER_PROCESS
-    elif host.cpu_shares:
-        # Not under gVisor, most of whose releases could not raise the share afterwards.
-        resources["CpuShares"] = WARMING_SHARES
+    # Not under gVisor, most of whose releases could not raise the share afterwards.
+    if host.cpu_shares and not host.gvisor:
+        resources["CpuShares"] = policy.WARMING_SHARES
     # The daemon drops the other limits with a warning where it lacks them, but fails on this one.
     if "cpu" not in host.lacks:
         resources["NanoCpus"] = round(min(limits.cpus, host.cpus) * 1e9)
@@ -136,15 +115,10 @@ def _tmpfs(spec: Spec, host: Host, image: Image) -> dict[str, str]:
     # Each VOLUME of an image would be a writable folder on the host's disk, with no cap.
     masked = image.volumes - set(spec.mounts.values())
     masks = dict.fromkeys(sorted(masked), "ro,noexec,nosuid,nodev,size=4096")
-    return masks | {folder.path: _tmpfs_options(folder, host) for folder in spec.tmpfs}
-
-
-def _tmpfs_options(folder: Tmpfs, host: Host) -> str:
-    options = ["rw", "exec" if folder.executable else "noexec", "nosuid", "nodev"]
-    options += [f"size={folder.size}", f"uid={UID}", f"gid={UID}", "mode=755"]
-    if not host.gvisor:  # its tmpfs has no such cap, so there only memory bounds the count
-        options.append(f"nr_inodes={folder.inodes}")
-    return ",".join(options)
+    return masks | {
+        folder.path: ",".join(policy.tmpfs_options(folder, gvisor=host.gvisor))
+        for folder in spec.tmpfs
+    }
 
 
 def _bind(source: str, target: str) -> dict[str, Any]:
