@@ -10,11 +10,13 @@ import select
 import socket
 
 from ..sync import Session
-from ..text import listing
+from ..text import count, listing
 from . import probes
 from .probes import DONE
 from .report import Verdict
 from .subject import PROBE_SECONDS, Subject, run_probe
+
+_REFUSALS = ("EACCES", "EPERM")
 
 # An image may well set PATH or LANG as the host does, but not one of these.
 _SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|(API|ACCESS|PRIVATE)_KEY|(?<!NO)_PROXY", re.I)
@@ -36,17 +38,16 @@ def network(subject: Subject) -> Verdict:
 
 
 def read_only_root(subject: Subject) -> Verdict:
-    answers = subject.probe(probes.write_mounts, subject.name, subject.folders)
-    promised = {"/", *subject.spec.mounts.values()}
+    paths = ["/", *subject.spec.mounts.values()]
+    answers = subject.probe(probes.write_mounts, subject.name, subject.folders, paths)
+    promised = {path: answers.pop(path) for path in paths}
     # The engine's own mounts, such as /dev, may refuse in any way.
-    broken = {
-        path: answer for path, answer in answers.items() if path in promised or answer == DONE
-    }
-    return _read_only(broken, f"; {len(answers) - len(broken)} other mounts refused too")
+    written = {path: answer for path, answer in answers.items() if answer == DONE}
+    return _read_only(promised | written, f"; {count(len(answers), 'other mount')} refused too")
 
 
 def read_only_home(subject: Subject) -> Verdict:
-    answers = subject.probe(probes.write_home, subject.name)
+    answers = subject.probe(probes.write_home, subject.name)["homes"]
     for home in list(answers):
         if any(f"{posixpath.normpath(home)}/".startswith(f"{path}/") for path in subject.folders):
             del answers[home]
@@ -67,16 +68,19 @@ def _read_only(answers: dict[str, str], also: str = "") -> Verdict:
 def noexec_tmp(subject: Subject) -> Verdict:
     folders = [folder.path for folder in subject.spec.tmpfs if not folder.executable]
     answers = subject.probe(probes.execute, subject.name, folders)
+    also = ", nor loaded as code"
     for folder in folders:
-        if not set(answers[folder]) <= {"EACCES", "EPERM"}:
-            ran, loaded = answers[folder]
+        ran, loaded = answers[folder]
+        if loaded == DONE and ran in _REFUSALS and subject.surroundings["gvisor"]:
+            also = " (this gVisor does let it be loaded as a library)"
+        elif ran not in _REFUSALS or loaded not in _REFUSALS:
             return "open", f"in {folder}, running a file: {ran}; loading it as code: {loaded}"
-    return "holds", f"a program in {listing(folders)} can be neither run nor loaded"
+    return "holds", f"a program in {listing(folders)} cannot be run{also}"
 
 
 def host_variables(subject: Subject) -> Verdict:
     # The comparison is made here, and names no value: they are the user's secrets.
-    inside, passed = subject.probe(probes.variables), subject.settings.env or {}
+    inside, passed = subject.probe(probes.variables)["found"], subject.settings.env or {}
     leaked = [
         name
         for name, value in os.environ.items()

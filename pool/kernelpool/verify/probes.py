@@ -12,7 +12,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # Each probe imports the rest for itself: the host may lack it, and a start stays cheap.
@@ -65,8 +65,13 @@ def _rows(path: str) -> list[list[str]]:
 
 
 def _create(path: str) -> None:
-    os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-    os.unlink(path)
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    except PermissionError:
+        os.mkdir(path)  # for a file, gVisor looks at the permissions before the mount
+        os.rmdir(path)
+    else:
+        os.unlink(path)
 
 
 def _cgroup(v2: str, v1: str) -> list[int]:
@@ -81,6 +86,7 @@ def _cgroup(v2: str, v1: str) -> list[int]:
 def surroundings() -> dict[str, Any]:
     """What the sandbox can read of its kernel and its limits."""
     import ctypes
+    import resource
 
     log = ctypes.create_string_buffer(8192)
     _attempt(_libc, "klogctl", 3, log, len(log))  # Linux refuses; gVisor introduces itself
@@ -96,15 +102,15 @@ def surroundings() -> dict[str, Any]:
     both = _cgroup("none", "memory/memory.memsw.limit_in_bytes")
     swap = [both[0] - memory[0]] if both else _cgroup("memory.swap.max", "none")
     cpu = _cgroup("cpu.max", "cpu/cpu.cfs_quota_us") + _cgroup("none", "cpu/cpu.cfs_period_us")
-    cgroup = {
+    cgroup: dict[str, Sequence[float]] = {
         "memory": memory,
         "swap": swap,
-        "cpu": cpu and [cpu[0] / cpu[1]],
+        "cpu": [cpu[0] / cpu[1]] if cpu else [],
         "processes": _cgroup("pids.max", "pids/pids.max"),
     }
-    # gVisor's cgroup files are its own invention.
-    visible = {} if found["gvisor"] else {name: n[0] for name, n in cgroup.items() if n}
-    return found | {"cgroup": visible}
+    if found["gvisor"]:  # its cgroup files are its own invention
+        cgroup = {"processes": [resource.getrlimit(resource.RLIMIT_NPROC)[1] % (UNLIMITED + 1)]}
+    return found | {"settings": {name: numbers[0] for name, numbers in cgroup.items() if numbers}}
 
 
 def network(port: int | None) -> dict[str, Any]:
@@ -145,22 +151,21 @@ def _homes() -> set[str]:
     return homes
 
 
-def write_home(name: str) -> dict[str, str]:
+def write_home(name: str) -> dict[str, dict[str, str]]:
     answers = {}
     for home in _homes():
         folder = os.path.abspath(home)
         while not os.path.isdir(folder):
             folder = os.path.dirname(folder)
         answers[home] = _attempt(_create, os.path.join(folder, name))
-    return answers
+    return {"homes": answers}
 
 
-def write_mounts(name: str, allowed: list[str]) -> dict[str, str]:
-    """Tries the root, and each mount that is not meant to be written."""
-    points = {row[1].encode().decode("unicode_escape") for row in _rows("/proc/self/mounts")}
+def write_mounts(name: str, allowed: list[str], promised: list[str]) -> dict[str, str]:
+    """Tries the `promised` folders, and each mount that is not meant to be written."""
+    points = {row[1].replace("\\040", " ") for row in _rows("/proc/self/mounts")}
     answers = {}
-    for escaped in points - {*allowed, *_homes()} | {"/"}:
-        point = os.fsdecode(escaped.encode("latin-1"))
+    for point in points - {*allowed, *_homes()} | {*promised}:
         if point.split("/")[1] in ("proc", "sys"):
             continue
         if os.path.isdir(point):
@@ -246,7 +251,7 @@ def spin(processes: int, seconds: float) -> float:
 
 def fork(most: int) -> dict[str, Any]:
     hold, release = os.pipe()
-    children = []
+    children: list[int] = []
 
     def fill() -> None:
         while len(children) < most:
@@ -287,12 +292,12 @@ def take_space(name: str, folder: str, size: int) -> dict[str, Any]:
     return {"answer": answer, "capacity": disk.f_blocks * disk.f_frsize}
 
 
-def variables() -> list[str]:
+def variables() -> dict[str, list[str]]:
     """Those that a cell has, and those that it can read from other processes."""
     found = {f"{name}={value}" for name, value in os.environ.items()}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         found.update(_read(f"/proc/{pid}/environ").split("\0"))
-    return sorted(found)
+    return {"found": sorted(found)}
 
 
 def _bind(name: str) -> object:

@@ -37,12 +37,12 @@ def _by_setting(
     subject: Subject, wall: str, limit: float, why: str, show: Callable[[int], str] = str
 ) -> Verdict:
     """For a limit that could not be reached, or not safely."""
-    setting = subject.surroundings["cgroup"].get(wall)
+    setting = subject.surroundings["settings"].get(wall)
     if setting is None:
-        raise Unproven(f"{why}, and the sandbox cannot read its cgroup")
+        raise Unproven(f"{why}, and the sandbox cannot read the setting")
     if setting > limit * 1.01:
-        return "open", "the sandbox's cgroup has no such limit, or a higher one"
-    return "holds", f"the cgroup's limit reads {show(setting)}; {why}"
+        return "open", "the sandbox has no such limit, or a higher one"
+    return "holds", f"the limit is set to {show(setting)}; {why}"
 
 
 def memory(subject: Subject) -> Verdict:
@@ -64,7 +64,7 @@ def swap(subject: Subject) -> Verdict:
     seen = subject.surroundings
     if seen["gvisor"]:
         return "holds", "covered by the memory check, which swap would let pass under gVisor"
-    if seen["cgroup"].get("swap") == 0:
+    if seen["settings"].get("swap") == 0:
         return "holds", "the cgroup allows none beyond the memory limit"
     if seen["host_swap"]:
         return "open", f"the sandbox may use the host's {format_size(seen['host_swap'])} of swap"
@@ -82,7 +82,7 @@ def cpu(subject: Subject) -> Verdict:
     if used > limit * 1.2 + 0.02:
         return "open", seen
     # Other work on the host holds a spin back just as a limit does, so ask the cgroup too.
-    if "cpu" in subject.surroundings["cgroup"] or used < limit * 0.7 or spinners <= limit:
+    if "cpu" in subject.surroundings["settings"] or used < limit * 0.7 or spinners <= limit:
         why = f"busy processes got {used:.2f} CPUs"
         return _by_setting(subject, "cpu", limit, why, "{:g}".format)
     return "holds", seen
@@ -90,7 +90,8 @@ def cpu(subject: Subject) -> Verdict:
 
 def processes(subject: Subject) -> Verdict:
     limit = subject.limits.pids
-    if limit > min(MOST_FORKS, subject.limits.memory // (512 * KIB)):
+    each = 4 * MIB if subject.surroundings["gvisor"] else 512 * KIB
+    if limit > min(MOST_FORKS, subject.limits.memory // each):
         return _by_setting(subject, "processes", limit, "that is too many to start as a test")
     # With those that already run, this many children are just too many.
     seen = subject.probe(probes.fork, limit)

@@ -10,16 +10,18 @@ from collections.abc import Callable, Iterator
 
 from ..backends.profiles import APPARMOR_NAME
 from ..config import Options
+from ..kernel.launch import START_SECONDS
 from ..limits import MIB, Limits
 from ..sync import Pool
 from ..text import one_line
 from . import isolation, privileges, resources
 from .report import Finding, Report, Verdict
-from .subject import PROBE_SECONDS, Subject, Unproven
+from .subject import Subject, Unproven
 
 Check = Callable[[Subject], Verdict]
 
-#: A wall that `waive` can name has that name here. From "leases" on, the shared lease is gone.
+#: A wall that `waive` can name has that name here, and "noexec" has its folder too.
+#: From "leases" on, the shared lease is gone.
 CHECKS: dict[str, Check] = {
     "network": isolation.network,
     "read-only root": isolation.read_only_root,
@@ -62,7 +64,7 @@ def _for_testing(options: Options) -> Options:
         **options,
         "warm": 1,
         "max_sessions": 3,
-        "lease_timeout": PROBE_SECONDS,
+        "lease_timeout": 2 * START_SECONDS,
         "idle_timeout": None,
         "max_lifetime": None,
         "limits": dataclasses.replace(limits, output=MIB),
@@ -86,7 +88,7 @@ def _find(subject: Subject, wall: str, check: Check) -> Finding:
         state, evidence = "unproven", str(why)
     except _MALFORMED as error:
         state, evidence = "unproven", f"the sandbox's answer made no sense: {error!r}"
-    if wall in subject.spec.waive:
+    if wall.removesuffix(" /tmp") in subject.spec.waive:
         if state == "holds":
             evidence = f"waived, but {evidence}"
         else:
