@@ -1,6 +1,12 @@
 """The real service on loopback, with a real pool, on a thread of the test's process."""
 
 import asyncio
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import httpx
 
@@ -66,3 +72,42 @@ class Server:
     async def _stop(self):
         self._stopping.set()
         await asyncio.wait([self._task])
+
+
+class Command:
+    """`kernelpool serve` in a process of its own, on a free port. Its log goes to a file."""
+
+    def __init__(self, folder, *arguments, env=None, port=0):
+        self._log = tempfile.NamedTemporaryFile("r", dir=folder)  # noqa: SIM115
+        given = {name: text for name, text in os.environ.items() if "KERNELPOOL" not in name}
+        cheap = {"KERNELPOOL_BASE": "host", "KERNELPOOL_PRELOAD": "none", "KERNELPOOL_WARM": "0"}
+        with open(self._log.name, "a") as log:
+            self.process = subprocess.Popen(
+                [
+                    Path(sys.executable).with_name("kernelpool"),
+                    "serve",
+                    f"--port={port}",
+                    *arguments,
+                ],
+                env=given | cheap | (env or {}),
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self.said = ""
+
+    def __enter__(self):
+        while "Dashboard" not in self.said:
+            line = self.process.stdout.readline()
+            assert line, self.log()
+            self.said += line
+        self.url = re.search(r"Serving on (\S+)", self.said)[1]
+        return self
+
+    def __exit__(self, *exc_info):
+        self.process.kill()
+        self.process.communicate()
+        self._log.close()
+
+    def log(self):
+        return Path(self._log.name).read_text()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..limits import real_number
 from ..wire import DEFAULT_HOST, DEFAULT_PORT
 from . import kinds
 from .errors import needs_extra
@@ -29,8 +30,11 @@ def serve(settings: Chosen) -> None:
         from ..server import logs, process, runner
         from ..server.service import Service
 
-    logs.log_to_stderr(settings["log_level"])
+    drain = real_number("drain", settings["drain"], 0)
+    if (level := settings["log_level"].lower()) not in logs.LEVELS:
+        raise ValueError(f"log_level={level!r} must be one of {', '.join(logs.LEVELS)}.")
     pool = AsyncPool(**settings.pool)
     service = Service(pool, settings["token"] or (), settings["server_name"] or ())
     with runner.listen(settings["host"], settings["port"]) as listener:
-        process.serve_until_signalled(service, listener, settings["drain"])
+        logs.log_to_stderr(level)
+        process.serve_until_signalled(service, listener, drain)

@@ -177,7 +177,8 @@ class AsyncRemotePool:
         self._tethers[tether] = taken
         tether.add_done_callback(forget)
         try:
-            await asyncio.wait([taken, tether], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [taken, tether]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except BaseException:
             tether.cancel()
             raise

@@ -90,7 +90,7 @@ class AsyncRemoteSession(AsyncSession):
             return await asyncio.to_thread(Checkpoint.load, path)
 
     async def fork(self, key: str | None = None) -> AsyncSession:
-        body = {"key": None if key is None else check_key(key)}
+        body: Body = {"key": None if key is None else check_key(key)}
         async with self._turn:
             return await self._pool._take(self._open("POST", "/fork", body, events=key is None))
 

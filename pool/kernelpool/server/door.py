@@ -44,7 +44,13 @@ class Door:
 
 def new_api(render: Callable[[Problem], Response] = as_json, **options: Any) -> FastAPI:
     """An app whose routes may let the pool's errors rise. Routes must be `async def`."""
-    defaults = {"openapi_url": None, "redirect_slashes": False, "default_response_class": Json}
+    defaults: dict[str, Any] = {
+        "openapi_url": None,
+        "redirect_slashes": False,
+        "default_response_class": Json,
+        # Its records hold URLs and rejected input, so tokens and code.
+        "telemetry": {"tracing": False, "metrics": False, "logs": False},
+    }
     api = FastAPI(docs_url=None, redoc_url=None, **defaults | options)
 
     async def refuse(_: Request, error: Exception) -> Response:

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from ..errors import BackendError, Closed, KernelPoolError, LimitExceeded, PoolBusy
 from ..text import one_line
@@ -110,9 +110,7 @@ def _complaint(error: Mapping[str, Any]) -> str:
     return one_line(f"{'.'.join(map(str, error['loc'][1:]))}: {error['msg']}")
 
 
-class Json(Response):
-    media_type = "application/json"
-
+class Json(JSONResponse):
     def render(self, content: object) -> bytes:
         return to_json(content)
 

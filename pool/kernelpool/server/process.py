@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 
-from ..limits import real_number
 from ..wire import url_of
 from .logs import log
 from .runner import drain, serving
@@ -20,13 +19,13 @@ _OPEN_FILES = 65_536
 
 def serve_until_signalled(service: Service, listener: socket.socket, drain_seconds: float) -> None:
     """SIGTERM or Ctrl-C gives running cells `drain_seconds` to end. A second one gives none."""
-    real_number("drain", drain_seconds, 0)
     _allow_many_connections()
     asyncio.run(_serve(service, listener, drain_seconds))
 
 
 async def _serve(service: Service, listener: socket.socket, drain_seconds: float) -> None:
     loop, signals = asyncio.get_running_loop(), asyncio.Semaphore(0)
+    is_ready = False
 
     async def live() -> None:
         nonlocal is_ready
@@ -45,7 +44,7 @@ async def _serve(service: Service, listener: socket.socket, drain_seconds: float
             life.cancel()  # only once: closing the half-open pool must not be cut short
         signals.release()
 
-    is_ready, life = False, loop.create_task(live())
+    life = loop.create_task(live())
     for number in (signal.SIGINT, signal.SIGTERM):
         try:
             loop.add_signal_handler(number, on_signal)

@@ -9,6 +9,7 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..wire import socket_options
 from .app import create_app
@@ -36,6 +37,28 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _Http(H11Protocol):
+    """h11 bounds the size of a request's head, which comes before any token is seen. This bounds
+    its time: uvicorn's own clock starts only after a reply, and stops at the next byte."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch(object())
+
+    def _watch(self, idle_after: object) -> None:
+        if self.transport.get_protocol() is not self:  # it has become a websocket
+            return
+        if idle_after is self.cycle:
+            self.transport.close()
+        is_idle = not self.cycle or self.cycle.response_complete
+        last = self.cycle if is_idle else object()
+        self._timer = self.loop.call_later(KEEP_ALIVE_SECONDS, self._watch, last)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -49,7 +72,7 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
     log_events(service)
     config = uvicorn.Config(
         app,
-        http="h11",  # it bounds a request's head, which comes before any token is seen
+        http=_Http,
         ws="websockets-sansio",
         ws_max_size=MAX_BODY,
         ws_per_message_deflate=False,
