@@ -41,7 +41,12 @@ def daemon(shared_daemon: Daemon, monkeypatch: pytest.MonkeyPatch) -> Daemon:
 
 
 @pytest.fixture
-async def open_backend(image: str) -> AsyncIterator[Opener]:
+def backend_name() -> str:
+    return "docker"
+
+
+@pytest.fixture
+async def open_backend(backend_name: str, image: str) -> AsyncIterator[Opener]:
     """Opens a backend on the daemon that the environment names. Takes the fields of Spec."""
 
     async def destroy_rest(rig: Rig) -> None:
@@ -50,7 +55,7 @@ async def open_backend(image: str) -> AsyncIterator[Opener]:
     async with AsyncExitStack() as stack:
 
         async def opener(**fields: Any) -> Rig:
-            backend = create_backend("docker")
+            backend = create_backend(backend_name)
             stack.push_async_callback(backend.close)
             spec = functools.partial(Spec, command=python(EVALUATE), limits=Limits(), image=image)
             rig = Rig(backend, await backend.open(spec(**fields)))

@@ -139,7 +139,7 @@ def test_socket_without_permission_names_the_group(tmp_path: Path) -> None:
 
 
 def test_unknown_backend_is_a_bad_setting() -> None:
-    with pytest.raises(ValueError, match="'auto' or 'docker'"):
+    with pytest.raises(ValueError, match="'auto', 'docker', 'podman', 'oci'"):
         create_backend("vm")
 
 

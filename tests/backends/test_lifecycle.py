@@ -31,10 +31,10 @@ from kernelpool.backends.docker.container import Container
 from kernelpool.limits import Limits
 from kernelpool.spec import Spec
 
-async def main(image, role):
+async def main(image, role, name):
     if role == "dies before start":
         Container.start = lambda self: os.kill(os.getpid(), 9)
-    backend = create_backend("docker")
+    backend = create_backend(name)
     await backend.open(Spec(("cat",), Limits(), image))
     sandbox = await backend.start()
     if role == "forks":
@@ -46,6 +46,7 @@ async def main(image, role):
             ending = asyncio.new_event_loop().run_until_complete(sandbox.destroy())
             os._exit(ending.exit_code or 0)
         assert os.waitpid(child, 0)[1] == 0
+    print(sandbox.id, flush=True)
     sandbox.write(b"alive")
     print((await sandbox.read()).decode(), flush=True)
     await asyncio.Event().wait()
@@ -55,13 +56,21 @@ asyncio.run(main(*sys.argv[1:]))
 
 
 @contextmanager
-def owner(image: str, role: str) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-c", OWNER, image, role]
+def owner(image: str, role: str, backend: str = "docker") -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-c", OWNER, image, role, backend]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
         try:
             yield process
         finally:
             os.killpg(process.pid, signal.SIGKILL)
+
+
+def alive(owner: subprocess.Popen[bytes]) -> str:
+    """The id of its sandbox, once that has answered."""
+    assert owner.stdout
+    sandbox_id = owner.stdout.readline().decode().strip()
+    assert owner.stdout.readline() == b"alive\n"
+    return sandbox_id
 
 
 async def test_destroy_wakes_the_reader_and_returns_once_it_is_gone(
@@ -155,9 +164,7 @@ async def test_close_finishes_the_clean_up_of_a_start_cancelled_again_and_again(
 @pytest.mark.parametrize("role", ["plain", "forks", "has a child that cleans up"])
 def test_sandbox_lives_exactly_as_long_as_its_owner(daemon: Daemon, image: str, role: str) -> None:
     with owner(image, role) as process:
-        assert process.stdout
-        assert process.stdout.readline() == b"alive\n"
-        assert len(daemon.containers()) == 1
+        assert [alive(process)] == daemon.containers()
         process.kill()
         wait_until(lambda: not daemon.containers(), "the sandbox to follow its owner", 20)
 

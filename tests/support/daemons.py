@@ -11,6 +11,7 @@ however it ends, the daemon, its containers and its data go too.
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import io
 import json
@@ -57,6 +58,24 @@ true
 
 # Socket activation is how a daemon with no network gets a port on the machine's loopback.
 _WITH_LISTENER = 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null'
+
+_PODMAN_SETTINGS = {
+    "CONF": """
+        [engine]
+        cgroup_manager = "cgroupfs"
+        events_logger = "file"
+        runtime = "runc"
+        [network]
+        network_config_dir = "{folder}/data/networks"
+    """,
+    "STORAGE_CONF": """
+        [storage]
+        driver = "overlay"
+        graphroot = "{folder}/data/storage"
+        runroot = "/run/containers"
+    """,
+    "REGISTRIES_CONF": "",
+}
 
 
 class Daemon:
@@ -159,7 +178,7 @@ class Daemon:
         (self.folder / "docker.pid").unlink(missing_ok=True)
         first = _child_of(self._holder.pid)
         enter = ["nsenter", "--target", str(first), "--net", "--mount", "--pid"]
-        command = ["dockerd", "--config-file", str(self.folder / "daemon.json")]
+        command = self._command()
         with ExitStack() as stack:
             log = stack.enter_context((self.folder / "log").open("ab"))
             stdin = subprocess.DEVNULL
@@ -170,7 +189,7 @@ class Daemon:
             self._launcher = subprocess.Popen(
                 enter + command, stdin=stdin, stdout=log, stderr=log, start_new_session=True
             )
-        wait_until(self._answers, "dockerd to answer")
+        wait_until(self._answers, "the engine to answer")
         self.client = self._cleanup.enter_context(docker.APIClient(self.url, "auto"))
         self._pid = _child_of(self._launcher.pid)
 
@@ -195,6 +214,9 @@ class Daemon:
     def resume(self) -> None:
         assert self._launcher, "it is not running"
         self._launcher.send_signal(signal.SIGCONT)
+
+    def _command(self) -> list[str]:
+        return ["dockerd", "--config-file", str(self.folder / "daemon.json")]
 
     def _answers(self) -> bool:
         assert self._launcher
@@ -245,11 +267,45 @@ class Daemon:
             self._launcher = None
         self._holder.communicate(timeout=60)
 
-    def _remove_cgroups(self) -> None:
-        root, name = Path("/sys/fs/cgroup"), self.folder.name
+    def _remove_cgroups(self, name: str = "") -> None:
+        root, name = Path("/sys/fs/cgroup"), name or self.folder.name
         for parent in (*root.glob(name), *root.glob(f"*/{name}")):
             for group, _, _ in os.walk(parent, topdown=False):
                 os.rmdir(group)
+
+
+class Podman(Daemon):
+    """Podman's Docker-compatible service, kept apart from the machine in the same way."""
+
+    def _command(self) -> list[str]:
+        # Whatever its settings say, it keeps locks and caches in these.
+        script = """
+            set -e
+            for path in /dev/shm /var/lib/containers /var/tmp; do
+                mkdir -p $path "$0/data/$path"
+                mount --bind "$0/data/$path" $path
+            done
+            cd "$0"
+            exec "$@"
+        """
+        settings = [f"CONTAINERS_{name}={self.folder}/{name}" for name in _PODMAN_SETTINGS]
+        service = ["podman", "system", "service", "--time=0", self.url]
+        return ["sh", "-c", script, str(self.folder), "env", *settings, *service]
+
+    def _configure(self) -> None:
+        assert shutil.which("podman"), "Podman is missing: apt-get install podman"
+        (self.folder / "data").mkdir()
+        for name, text in _PODMAN_SETTINGS.items():
+            (self.folder / name).write_text(text.format(folder=self.folder))
+        # Every Podman uses one parent cgroup, which the last to leave removes.
+        self._cgroups = os.open("/sys/fs/cgroup", os.O_RDONLY)
+        fcntl.flock(self._cgroups, fcntl.LOCK_SH)
+
+    def _remove_cgroups(self, name: str = "libpod_parent") -> None:
+        with suppress(OSError):
+            fcntl.flock(self._cgroups, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            super()._remove_cgroups(name)
+        os.close(self._cgroups)
 
 
 def _layer_folders(image: Mapping[str, Any]) -> list[str]:

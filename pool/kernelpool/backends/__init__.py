@@ -9,8 +9,18 @@ __all__ = ["Backend", "Ending", "Engine", "Sandbox", "create_backend"]
 
 def create_backend(name: str) -> Backend:
     """A backend that is not yet open. Nothing is asked of its engine here."""
-    if name in ("auto", "docker"):
+    if name in ("auto", "podman"):
+        from .choice import FoundBackend
+
+        return FoundBackend(name)
+    if name == "oci":
+        from .choice import embedded
+
+        return embedded()
+    if name == "docker":
         from .docker import DockerBackend
 
         return DockerBackend()
-    raise ValueError(f"backend={name!r} is not known. Use 'auto' or 'docker'.")
+    raise ValueError(
+        f"backend={name!r} is not known. Use 'auto', 'docker', 'podman', 'oci' or 'kubernetes'."
+    )

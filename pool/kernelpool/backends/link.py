@@ -13,7 +13,8 @@ import ssl
 import threading
 import weakref
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from .threads import in_daemon_thread
@@ -51,10 +52,10 @@ if hasattr(os, "register_at_fork"):
 class Link:
     """A full-duplex byte stream. Input stays in the kernel until it is asked for."""
 
-    def __init__(self, family: int) -> None:
+    def __init__(self, family: int, connected: socket.socket | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         with _sockets_lock:
-            self._socket = socket.socket(family, socket.SOCK_STREAM)
+            self._socket = connected or socket.socket(family, socket.SOCK_STREAM)
             _sockets.add(self._socket)
         self._socket.setblocking(False)
         self._number = self._socket.fileno()
@@ -64,6 +65,23 @@ class Link:
         self._reads = 0
         self._writable = True
         self._closed = False
+
+    @classmethod
+    @contextmanager
+    def pair(cls) -> Iterator[tuple[Link, int]]:
+        """A link, and its other end for a child process, which is closed here afterwards."""
+        with _sockets_lock:
+            ours, theirs = socket.socketpair()
+            _sockets.add(theirs)
+            link = cls(socket.AF_UNIX, ours)
+        try:
+            yield link, theirs.fileno()
+        except BaseException:
+            link.close()
+            raise
+        finally:
+            with _sockets_lock:
+                theirs.close()
 
     @classmethod
     async def to_path(cls, path: str) -> Link:

@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from ..backends.choice import tell_every_choice
 from . import errors
 from .commands import COMMANDS
 
@@ -20,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    if sys.stderr and sys.stderr.isatty():
+        tell_every_choice()
     try:
         code = _invoke(list(sys.argv[1:] if arguments is None else arguments))
         if sys.stdout:

@@ -7,11 +7,15 @@ from typing import Annotated
 
 import typer
 
+from .settings import LEASES, LIMITS, SANDBOX, STORE, Chosen, takes_settings
+
 app = typer.Typer(help="Build the image that sandboxes run.")
 
 
 @app.command()
+@takes_settings(without=[LIMITS, SANDBOX, LEASES, STORE])
 def build(
+    settings: Chosen,
     packages: Annotated[
         list[str] | None,
         typer.Option("--with", metavar="PKG", help="A package to add, as for pip. Repeatable."),
@@ -29,14 +33,16 @@ def build(
     ] = None,
 ) -> None:
     """Build the default image, or one with more packages, and print its tag."""
-    from ..backends.docker import connect
-    from ..image import build_image
+    from ..backends.building import build_for
     from .errors import say
 
-    with connect() as client:
-        built = build_image(
-            client, packages=packages or (), requirements=requirements or (), base=base, tag=tag
-        )
+    built = build_for(
+        settings.pool.get("backend", "auto"),
+        packages=packages or (),
+        requirements=requirements or (),
+        base=base,
+        tag=tag,
+    )
     print(built, flush=True)
     if packages or requirements or base:
         say(f'Use it with --image {built}, or Pool(image="{built}").')

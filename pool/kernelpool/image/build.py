@@ -47,7 +47,7 @@ def ensure_image(client: docker.APIClient) -> str:
 
     When the image is there, this prints nothing and asks no registry or index.
     """
-    files, name = recipe.load(), _base_name(None)
+    files, name = recipe.load(), base_name(None)
     if tag := _find(client, files, name):
         return tag
     with _building(files, name) as (display, scratch):
@@ -70,11 +70,8 @@ def build_image(
     """
     from kernelpool.image.requirements import gather
 
-    if tag is not None and not _TAG.fullmatch(tag):
-        raise ValueError(
-            f"{tag!r} is not a valid tag. Use a lower-case name, such as my-kernel or my-kernel:v2."
-        )
-    files, name, wanted = recipe.load(), _base_name(base), gather(packages, requirements)
+    check_tag(tag)
+    files, name, wanted = recipe.load(), base_name(base), gather(packages, requirements)
     with _building(files, name) as (display, scratch):
         custom = wanted if wanted.packages or wanted.constraints else None
         built = _build(client, files, name, custom, display, scratch)
@@ -84,7 +81,14 @@ def build_image(
     return tag
 
 
-def _base_name(given: str | None) -> str | None:
+def check_tag(tag: str | None) -> None:
+    if tag is not None and not _TAG.fullmatch(tag):
+        raise ValueError(
+            f"{tag!r} is not a valid tag. Use a lower-case name, such as my-kernel or my-kernel:v2."
+        )
+
+
+def base_name(given: str | None) -> str | None:
     """The base that the user chose, or None, which allows falling back on the host."""
     name = given if given is not None else os.environ.get("KERNELPOOL_BASE", "").strip() or None
     if name is not None and not _REFERENCE.fullmatch(name):

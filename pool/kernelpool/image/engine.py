@@ -18,12 +18,11 @@ import requests
 import urllib3
 
 from kernelpool.errors import BackendError
+from kernelpool.image.recipe import STEP_MARK
 from kernelpool.image.target import PROBE, Target
 
 _FAULTS = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
 _PROBE_SECONDS = 60
-# install.py starts the title of each of its steps with this.
-_STEP_MARK = "==> "
 
 
 class PullFailed(BackendError):
@@ -137,8 +136,8 @@ def build(
             ):
                 if layer := re.fullmatch(r"---> ([0-9a-f]{12})", line):
                     layers.append(layer[1])
-                elif line.startswith(_STEP_MARK):
-                    on_step(line.removeprefix(_STEP_MARK))
+                elif line.startswith(STEP_MARK):
+                    on_step(line.removeprefix(STEP_MARK))
                 elif not line.startswith(("--->", "Step ", "Removing intermediate")):
                     recent.append(line)
     except BaseException as error:

@@ -9,16 +9,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+def cache_folder() -> Path:
+    """Raises RuntimeError if the user has no home."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelpool").absolute()
+
+
 @contextmanager
-def exclusive(name: str, on_wait: Callable[[], None]) -> Iterator[None]:
+def exclusive(name: str, on_wait: Callable[[], None]) -> Iterator[bool]:
     """Hold the lock `name`. The system releases it if the holder is killed.
 
     The lock only saves work: builds share no files and tag their image last. So where it cannot
-    be had (another user or machine, a read-only home), each caller builds its own.
+    be had (another user or machine, a read-only home), each caller builds its own, and
+    this yields False.
     """
     descriptor = _open(name)
     if descriptor is None:
-        yield
+        yield False
         return
 
     import fcntl
@@ -31,10 +37,10 @@ def exclusive(name: str, on_wait: Callable[[], None]) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         except OSError:
             # Some network filesystems have no locks.
-            yield
+            yield False
             return
         try:
-            yield
+            yield True
         finally:
             # Closing is not enough: a child forked meanwhile shares the descriptor.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -46,7 +52,7 @@ def _open(name: str) -> int | None:
     if sys.platform == "win32":
         return None
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelpool")
+        folder = cache_folder()
         folder.mkdir(parents=True, exist_ok=True)
         return os.open(folder / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
     except (OSError, RuntimeError):

@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import re
 import tarfile
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
 REPOSITORY = "kernelpool"
+# install.py starts the title of each of its steps with this.
+STEP_MARK = "==> "
 _FILES = ("Dockerfile", "requirements.txt", "install.py", "matplotlibrc", "font_fallback.txt")
 
 
@@ -21,6 +24,12 @@ class Recipe:
     @property
     def pins(self) -> str:
         return self.files["requirements.txt"].decode()
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables that the Dockerfile sets."""
+        lines = re.findall(r"^ENV (.+)", self.files["Dockerfile"].decode(), re.MULTILINE)
+        return dict(pair.split("=", 1) for line in lines for pair in line.split())
 
     def tag(self, *inputs: str) -> str:
         """The image's name. `inputs` is all else that it depends on: the base, added wheels."""

@@ -6,12 +6,13 @@ import asyncio
 import json
 import os
 from collections.abc import Coroutine, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from ...errors import BackendError
 from ..link import Link
-from .endpoint import Endpoint
+from .endpoint import DOCKER, PODMAN, Endpoint
 from .http import Response, encode_request
 
 T = TypeVar("T")
@@ -39,12 +40,13 @@ class Refusal(BackendError):
         self.reason = reason
 
     def __str__(self) -> str:
-        return f"Docker refused: {self.reason}. Check `docker info` and the daemon's log."
+        return f"The engine refused: {self.reason}. Check its state (`docker info`) and its log."
 
 
 class Api:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
+        self.podman = False  # known after `greet`
         self._prefix = ""
         self._pid = os.getpid()
         try:
@@ -54,14 +56,19 @@ class Api:
 
     async def greet(self) -> None:
         """Agree on a version of the API. Called before any other call."""
-        version = (await self._ping()).headers.get("api-version", "")
+        headers = (await self._ping()).headers
+        version = headers.get("api-version", "")
+        self.podman = "libpod-api-version" in headers
+        self.endpoint = replace(self.endpoint, product=PODMAN if self.podman else DOCKER)
         try:
             recent = tuple(map(int, version.split("."))) >= _OLDEST_VERSION
         except ValueError:
             fault = ValueError("what answers there is not a Docker engine")
             raise BackendError(self.endpoint.explain(fault)) from None
         if not recent:
-            raise BackendError(f"Docker's API is version {version}. Upgrade to Docker 20.10+.")
+            raise BackendError(
+                f"The engine's API is version {version}. Upgrade to Docker 20.10+ or Podman 4.3+."
+            )
         self._prefix = f"/v{version}"
 
     async def call(
@@ -72,6 +79,9 @@ class Api:
 
     async def get(self, path: str, query: Mapping[str, str] | None = None) -> Any:
         return (await self.call("GET", path, query)).data
+
+    async def podman_info(self) -> Any:
+        return (await self.while_alive(self._exchange("GET", "/v4.0.0/libpod/info"))).data
 
     async def stream(
         self, method: str, path: str, query: Mapping[str, str], *, upgrade: bool = False

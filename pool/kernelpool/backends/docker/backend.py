@@ -1,21 +1,22 @@
-"""The Backend protocol on a Docker daemon."""
+"""The Backend protocol on a Docker daemon, or on Podman through the same API."""
 
 from __future__ import annotations
 
 import asyncio
 import re
 import secrets
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from ...errors import BackendError
 from ...spec import Spec
+from .. import policy
 from ..base import Engine, Sandbox
 from ..profiles import APPARMOR_NAME
-from . import walls
+from . import podman, walls
 from .api import CALL_SECONDS, Api, EngineLost, Refusal
 from .container import Container, remove
-from .endpoint import find_endpoint
+from .endpoint import DOCKER, PODMAN, Endpoint, find_endpoint
 from .events import Events
 from .host import Host
 from .images import Image, provide_image
@@ -23,8 +24,8 @@ from .sweep import sweep
 
 T = TypeVar("T")
 
-_NO_PROFILE = re.compile(r"apparmor|/attr/exec", re.IGNORECASE)
-_NO_PROGRAM = re.compile(r"executable file.* not found|error finding executable|failed to load")
+_NO_PROFILE = re.compile(policy.NO_PROFILE)
+_NO_PROGRAM = re.compile(policy.NO_PROGRAM)
 
 
 class DockerBackend:
@@ -33,8 +34,9 @@ class DockerBackend:
     _host: Host
     _image: Image
 
-    def __init__(self) -> None:
-        self._owner = secrets.token_hex(8)
+    def __init__(self, find: Callable[[], Endpoint] = find_endpoint, owner: str = "") -> None:
+        self._find = find
+        self._owner = owner or secrets.token_hex(8)
         self._connection: tuple[Api, Events] | None = None
         self._apparmor = False
         self._restoring: asyncio.Task[Image] | None = None
@@ -49,18 +51,20 @@ class DockerBackend:
                 "mount its own folders, not these. Upload the files instead."
             )
         self._spec = spec
-        self._host = host = Host.from_info(await api.get("/info"), spec.runtime)
+        self._host = host = await _survey(api, spec)
         walls.require(walls.lacking(host), spec)
         self._image = await provide_image(api, spec.image)
         facts = {
-            "engine": f"Docker {host.version}",
+            "engine": f"{api.endpoint.product} {host.version}",
             "cgroup": host.cgroup,
             "apparmor": await self._choose_apparmor(),
             "user namespace": host.user_namespace,
             "runtime": f"{host.runtime} (gVisor)" if host.gvisor else host.runtime,
             "image": self._image.name,
         }
-        return Engine("docker", host.memory, host.cpus, api.endpoint.remote, facts)
+        return Engine(
+            api.endpoint.product.lower(), host.memory, host.cpus, api.endpoint.remote, facts
+        )
 
     async def start(self) -> Sandbox:
         try:
@@ -87,9 +91,14 @@ class DockerBackend:
             chore.cancel()
         await asyncio.gather(*self._chores, return_exceptions=True)
 
+    async def reach(self) -> Endpoint:
+        """Where the engine answered, and which product it is."""
+        api, _ = await self._connect()
+        return api.endpoint
+
     async def _connect(self) -> tuple[Api, Events]:
         if self._connection is None:
-            api = Api(find_endpoint())
+            api = Api(self._find())
             await api.greet()
 
             def on_stray(name: str) -> None:
@@ -109,7 +118,8 @@ class DockerBackend:
             if not _NO_PROFILE.search(refusal.reason):
                 raise self._explain(refusal) from None
             self._apparmor = False
-            return f"docker-default ({APPARMOR_NAME} is not loaded)"
+            default = "containers-default" if self._host.podman else "docker-default"
+            return f"{default} ({APPARMOR_NAME} is not loaded)"
         await asyncio.shield(_spawn(self._launches, trial.destroy()))
         return APPARMOR_NAME
 
@@ -128,6 +138,8 @@ class DockerBackend:
         config = walls.container_config(
             self._spec, self._host, self._image, self._owner, apparmor=self._apparmor
         )
+        if self._host.podman:
+            config = podman.adapt(config, self._spec)
         try:
             warnings = await container.create(config)
             walls.require(walls.dropped_walls(warnings), self._spec)
@@ -148,25 +160,29 @@ class DockerBackend:
         restoring = self._restoring
         await asyncio.wait((restoring,), timeout=CALL_SECONDS)
         if not restoring.done():
-            raise BackendError(
-                f"The image {self._image.name} was removed, and is being made again. "
-                "Try again in a minute."
-            )
+            raise policy.image_on_its_way(self._image.name)
         self._image = restoring.result()
 
     def _explain(self, refusal: Refusal) -> BackendError:
         reason = refusal.reason
         if _NO_PROGRAM.search(reason):
-            return BackendError(
-                f"The image {self._image.name} has no `{self._spec.command[0]}` on its PATH. Use "
-                "an image with Python 3.10+ and ipykernel, or leave `image` out."
-            )
+            return policy.no_program(self._image.name, self._spec)
         mend = "Check the pool's settings, and the daemon's log."
         if self._apparmor and _NO_PROFILE.search(reason):
             mend = f"Load the AppArmor profile {APPARMOR_NAME} again."
+        elif self._host.podman and "seccomp" in reason:
+            mend = "Podman reads the profile by its path, so put a copy there on its machine."
         elif self._host.gvisor:
             mend = "Check that `docker run --runtime` works; runsc may need --network=none."
-        return BackendError(f"Docker could not start a sandbox: {reason}. {mend}")
+        product = PODMAN if self._host.podman else DOCKER
+        return BackendError(f"{product} could not start a sandbox: {reason}. {mend}")
+
+
+async def _survey(api: Api, spec: Spec) -> Host:
+    info = await api.get("/info")
+    if api.podman:
+        return podman.correct_host(Host.from_info(info, None), await api.podman_info(), spec)
+    return Host.from_info(info, spec.runtime)
 
 
 async def _undo(launch: asyncio.Task[None], container: Container) -> None:

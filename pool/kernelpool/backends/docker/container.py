@@ -12,14 +12,16 @@ from typing import Any
 from ...errors import BackendError
 from ..base import Ending
 from ..link import Link
+from ..policy import FULL_SHARES
 from .api import Api, EngineLost, Refusal
 from .demux import Demultiplexer
 from .events import Events, Fate
-from .walls import FULL_SHARES
 
 log = logging.getLogger("kernelpool")
 
 _ATTACH = {"stream": "1", "stdin": "1", "stdout": "1", "stderr": "1"}
+# Even with no terminal, Podman would take two bytes of a file for the keys that detach.
+_PODMAN_ATTACH = {**_ATTACH, "detachKeys": ""}
 _RETRY_SECONDS = 0.25
 _LAST_EVENT_SECONDS = 2.0
 
@@ -55,7 +57,8 @@ class Container:
     async def start(self) -> None:
         path = f"/containers/{self._id}"
         # Attached first: no output is lost, and it never runs without a stream that can end it.
-        attached = await self._api.stream("POST", f"{path}/attach", _ATTACH, upgrade=True)
+        query = _PODMAN_ATTACH if self._api.podman else _ATTACH
+        attached = await self._api.stream("POST", f"{path}/attach", query, upgrade=True)
         self._link = attached.link
         self._early = self._demultiplexer.feed(attached.unread)
         await self._api.call("POST", f"{path}/start")

@@ -6,14 +6,19 @@ import hashlib
 import json
 import os
 import ssl
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from ...errors import BackendError
 
+DOCKER, PODMAN = "Docker", "Podman"
+
 _DEFAULT_SOCKET = "/var/run/docker.sock"
+_PODMAN_SOCKET = "/run/podman/podman.sock"
+_UNNAMED = "the default"
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,12 @@ class Endpoint:
     host: str = ""
     port: int = 0
     tls: Tls | None = None
+    product: str = DOCKER  # as far as is known
+
+    @property
+    def named(self) -> bool:
+        """Whether the user chose it."""
+        return self.origin != _UNNAMED or self.remote
 
     @property
     def authority(self) -> str:
@@ -75,6 +86,8 @@ class Endpoint:
     def explain(self, error: BaseException) -> str:
         """One line on a failure to talk to this daemon: the cause and the mend."""
         where = f"{self.url} ({self.origin})"
+        if self.product == PODMAN:
+            return _explain_podman(where, error)
         if isinstance(error, PermissionError) and self.path:
             return (
                 f"No permission to use Docker's socket at {where}. Join the docker group "
@@ -96,6 +109,36 @@ class Endpoint:
         return f"Cannot talk to Docker at {where}: {detail}. Check `docker info`."
 
 
+def _explain_podman(where: str, error: BaseException) -> str:
+    if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+        return (
+            f"Podman's service is not running at {where}. Start it (systemctl "
+            f"{'--user ' * bool(os.getuid())}enable --now podman.socket), or set CONTAINER_HOST."
+        )
+    if isinstance(error, PermissionError):
+        return (
+            f"No permission to use Podman's socket at {where}. "
+            "Use your own (systemctl --user enable --now podman.socket)."
+        )
+    detail = " ".join(str(error).split())[:300] or "it does not answer"
+    return f"Cannot talk to Podman at {where}: {detail}. Check `podman --remote info`."
+
+
+def find_podman() -> Endpoint:
+    """CONTAINER_HOST, else this user's own service."""
+    if url := os.environ.get("CONTAINER_HOST", "").strip():
+        if not url.startswith(("unix://", "tcp://")):
+            raise BackendError(
+                f"The Podman address {url!r} (from CONTAINER_HOST) cannot be used. "
+                "Set CONTAINER_HOST to unix:///PATH or tcp://HOST:PORT."
+            )
+        return replace(_parse(url, "from CONTAINER_HOST", None), product=PODMAN)
+    path = _PODMAN_SOCKET
+    if sys.platform == "linux" and (uid := os.geteuid()):
+        path = f"{os.environ.get('XDG_RUNTIME_DIR') or f'/run/user/{uid}'}/podman/podman.sock"
+    return Endpoint(_UNNAMED, path=path, product=PODMAN)
+
+
 def find_endpoint() -> Endpoint:
     """DOCKER_HOST, else DOCKER_CONTEXT, else the current context, else the usual socket."""
     env = os.environ
@@ -110,7 +153,7 @@ def find_endpoint() -> Endpoint:
         tls = Tls.from_folder(folder, verify=bool(env.get("DOCKER_TLS_VERIFY")))
     if url := env.get("DOCKER_HOST"):
         return _parse(url, "from DOCKER_HOST", tls)
-    return _parse("tcp://" if tls else "unix://", "the default", tls)
+    return _parse("tcp://" if tls else "unix://", _UNNAMED, tls)
 
 
 def _current_context(config: Path) -> str | None:

@@ -81,9 +81,12 @@ class Events:
                     if fate := self._fates.get(name.lstrip("/")):
                         fate.unwatched = False
                         fate.settled.clear()
-        filters = {**ours, "type": ["container"], "event": ["create", "oom", "die", "destroy"]}
-        # The daemon answers just before it subscribes us; `since` replays what falls between.
-        query = {"filters": json.dumps(filters), "since": "1"}
+        # Docker answers just before it subscribes us; `since` replays what falls between. Podman
+        # would read its whole journal for that.
+        actions, query = ["create", "oom", "die", "destroy"], {"since": "1"}
+        if self._api.podman:
+            actions, query = ["create", "die", "died", "remove"], {}
+        query["filters"] = json.dumps({**ours, "type": ["container"], "event": actions})
         response = await self._api.stream("GET", "/events", query)
         self._reader = asyncio.ensure_future(self._read(response))
         self._reader.add_done_callback(lambda _: response.link.close())
@@ -118,6 +121,6 @@ class Events:
             fate.oom = True
         elif action == "die" and "exitCode" in attributes:
             fate.exit_code = int(attributes["exitCode"])
-        elif action == "destroy":
+        elif action in ("destroy", "remove"):
             fate.removed = True
             fate.settled.set()

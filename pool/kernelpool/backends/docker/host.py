@@ -22,6 +22,7 @@ class Host:
     apparmor: bool
     cpu_shares: bool
     lacks: frozenset[str]  # walls, by the names that `waive` takes
+    podman: bool = False
 
     @classmethod
     def from_info(cls, info: Mapping[str, Any], runtime: str | None) -> Host:

@@ -14,9 +14,12 @@ from .container import remove
 # A live owner has made two more calls by then, to attach and to start, or has given up.
 GRACE_SECONDS = 2 * CALL_SECONDS
 
+# Not a filter, since Docker and Podman each refuse the other's names.
+_NOT_RUNNING = ("created", "exited", "dead", "configured", "initialized", "stopped")
+
 
 async def sweep(api: Api) -> list[str]:
-    filters = {"label": [LABEL], "status": ["created", "exited", "dead"]}
+    filters = {"label": [LABEL]}
     listing = await api.call(
         "GET", "/containers/json", {"all": "1", "filters": json.dumps(filters)}
     )
@@ -25,7 +28,7 @@ async def sweep(api: Api) -> list[str]:
     now = parsedate_to_datetime(date).timestamp() if date else time.time()
     removed = []
     for container in listing.data:
-        if now - container["Created"] >= GRACE_SECONDS:
+        if container["State"] in _NOT_RUNNING and now - container["Created"] >= GRACE_SECONDS:
             # Without force, the daemon refuses if it has started since, or is being removed.
             with suppress(Refusal):
                 if await remove(api, container["Id"], force=False):

@@ -1,0 +1,74 @@
+"""Where Podman's Docker-compatible API differs from Docker's.
+
+It ignores what it does not know, so each difference here would otherwise be a missing wall.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ...errors import BackendError
+from ...spec import Spec
+from ..profiles import SECCOMP_FILE
+from .host import Host
+
+_PERIOD = 100_000
+_CONTROLLERS = {"memory": "memory", "swap": "memory", "cpu": "cpu", "processes": "pids"}
+# Beside a read-only root, Podman mounts a writable tmpfs with no cap on each of these.
+_EXTRA_TMPFS = ("/run", "/var/tmp")
+# It refuses these options of a tmpfs.
+_UNKNOWN_OPTIONS = ("uid=", "gid=", "nr_inodes=")
+# It passes these on from its own environment, passwords and all.
+_PROXIES = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "no")]
+
+
+def correct_host(host: Host, own_info: Mapping[str, Any], spec: Spec) -> Host:
+    """`own_info` is from Podman's own API, which knows what a user with no root was given."""
+    facts = own_info["host"]
+    default = facts["ociRuntime"]["name"]
+    if spec.runtime not in (None, default):
+        raise BackendError(
+            f"Podman runs every container of this API with {default}, not {spec.runtime}. Set "
+            f'runtime = "{spec.runtime}" in containers.conf, and restart its service.'
+        )
+    for path in (*spec.mounts, *spec.mounts.values()):
+        if "," in path or '"' in path:
+            raise BackendError(
+                f"Podman would misread the comma or quote in the mount {path!r}. Use another name."
+            )
+    controllers = facts.get("cgroupControllers") or ()
+    managed = (facts["cgroupVersion"], facts["cgroupManager"]) == ("v2", "systemd")
+    if facts["security"]["rootless"] and not managed:
+        controllers = ()
+    lacks = {wall for wall, controller in _CONTROLLERS.items() if controller not in controllers}
+    # It cannot raise a share through this API, so none is lowered.
+    return dataclasses.replace(host, lacks=host.lacks | lacks, cpu_shares=False, podman=True)
+
+
+def adapt(config: dict[str, Any], spec: Spec) -> dict[str, Any]:
+    """Change the body of a `create` request for Docker into one for Podman."""
+    settings = config["HostConfig"]
+    # It takes the path of a profile, where Docker takes the text.
+    settings["SecurityOpt"] = [
+        f"seccomp={SECCOMP_FILE.resolve()}" if option.startswith("seccomp=") else option
+        for option in settings["SecurityOpt"]
+    ]
+    if cpus := settings.pop("NanoCpus", 0) / 1e9:
+        settings |= {"CpuPeriod": _PERIOD, "CpuQuota": round(cpus * _PERIOD)}
+    if sys.platform == "linux" and all(each["Name"] != "nproc" for each in settings["Ulimits"]):
+        import resource
+
+        # Its own choice is so high that it fails where root may not raise a limit.
+        if (most := resource.getrlimit(resource.RLIMIT_NPROC)[1]) > 0:
+            settings["Ulimits"].append({"Name": "nproc", "Soft": most, "Hard": most})
+    for path, options in settings["Tmpfs"].items():
+        kept = [each for each in options.split(",") if not each.startswith(_UNKNOWN_OPTIONS)]
+        # "U" gives it to the container's user.
+        settings["Tmpfs"][path] = ",".join([*kept, "notmpcopyup", *["U"] * ("uid=" in options)])
+    for path in set(_EXTRA_TMPFS) - set(spec.mounts.values()):
+        settings["Tmpfs"][path] = "rw,noexec,nosuid,nodev,size=4096,mode=555,notmpcopyup"
+    config["UnsetEnv"] = [*_PROXIES, *map(str.upper, _PROXIES)]
+    return config

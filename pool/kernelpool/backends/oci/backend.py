@@ -1,0 +1,139 @@
+"""The Backend protocol on an OCI runtime."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+
+from ...errors import BackendError
+from ...spec import Spec
+from .. import policy
+from ..base import Engine, Sandbox
+from ..profiles import APPARMOR_NAME
+from ..threads import in_daemon_thread
+from . import plans, state
+from .cgroups import WALLS
+from .host import Host
+from .images import provide_root
+from .keeper import COMMAND_SECONDS
+from .roots import Root
+from .runtime import cause
+from .sandbox import OciSandbox, RuntimeFailed, remove_orphan
+
+_WHO = "The embedded backend"
+
+
+class OciBackend:
+    # Set by `open`.
+    _spec: Spec
+    _host: Host
+    _root: Root
+
+    def __init__(self) -> None:
+        self._apparmor = False
+        self._pid = os.getpid()
+        self._restoring: asyncio.Future[Root] | None = None
+        self._removals: set[asyncio.Task[object]] = set()  # `close` waits for these
+
+    async def open(self, spec: Spec) -> Engine:
+        self._spec, self._pid = spec, os.getpid()
+        self._host = host = await in_daemon_thread(lambda: Host.survey(spec.runtime))
+        policy.refuse_without(host.lacks, spec, _WHO, host.lacks)
+        self._root = await self._provide_root()
+        runtime = host.runtime
+        facts = {
+            "engine": f"embedded, {runtime.kind} {runtime.version}",
+            "cgroup": host.cgroups.version,
+            "apparmor": await self._choose_apparmor(),
+            "user namespace": "rootless" if host.id_mappings else "none",
+            "runtime": f"{runtime.kind} (gVisor)" if runtime.gvisor else runtime.kind,
+            "image": self._root.name,
+        }
+        return Engine("oci", host.memory, host.cpus, False, facts)
+
+    async def start(self) -> Sandbox:
+        if os.getpid() != self._pid:
+            raise BackendError("This pool belongs to the parent process. Open a new one here.")
+        if not self._root.path.is_dir():
+            await self._restore_root()
+        try:
+            return await self._launch()
+        except RuntimeFailed as failure:
+            raise self._explain(failure) from None
+
+    async def sweep(self) -> list[str]:
+        names = sorted(state.folder().glob(f"{state.PREFIX}*"))
+        return [
+            path.name.removeprefix(state.PREFIX) for path in names if await remove_orphan(str(path))
+        ]
+
+    async def close(self) -> None:
+        if self._restoring is not None:
+            self._restoring.cancel()
+        while self._removals:
+            await asyncio.wait(self._removals)
+
+    async def _provide_root(self) -> Root:
+        return await in_daemon_thread(lambda: provide_root(self._host, self._spec.image))
+
+    async def _restore_root(self) -> None:
+        """Someone has emptied the cache."""
+        if self._restoring is None or self._restoring.done():
+            self._restoring = asyncio.ensure_future(self._provide_root())
+            # Its callers may all have given up, and asyncio would log an error as forgotten.
+            self._restoring.add_done_callback(lambda done: done.cancelled() or done.exception())
+        restoring = self._restoring
+        await asyncio.wait((restoring,), timeout=COMMAND_SECONDS)
+        if not restoring.done():
+            raise policy.image_on_its_way(self._root.name)
+        self._root = restoring.result()
+
+    async def _choose_apparmor(self) -> str:
+        if not self._host.apparmor:
+            return "none"
+        # By trial: only root can list the loaded profiles.
+        self._apparmor = True
+        try:
+            trial = await self._launch()
+        except RuntimeFailed as failure:
+            if not re.search(policy.NO_PROFILE, str(failure)):
+                raise self._explain(failure) from None
+            self._apparmor = False
+            return f"unconfined ({APPARMOR_NAME} is not loaded)"
+        await self._remove(trial)
+        return APPARMOR_NAME
+
+    async def _launch(self) -> OciSandbox:
+        spec, host = self._spec, self._host
+        try:
+            plan = plans.for_sandbox(spec, host, self._root, apparmor=self._apparmor)
+        except OSError as error:
+            raise RuntimeFailed(str(error)) from error
+        resources = plan["config"]["linux"]["resources"]
+        sandbox = OciSandbox(plan, held_back="shares" in resources.get("cpu", ()))
+        try:
+            await sandbox.created()
+            mend = f"use another runtime, as {host.runtime.kind} took the limit and did not set it"
+            dropped = host.cgroups.not_applied(plan["name"], resources)
+            policy.refuse_without(dropped, spec, _WHO, dict.fromkeys(WALLS, mend))
+            await sandbox.start()
+        except BaseException:
+            await self._remove(sandbox)
+            raise
+        return sandbox
+
+    async def _remove(self, sandbox: OciSandbox) -> None:
+        removal: asyncio.Task[object] = asyncio.ensure_future(sandbox.destroy())
+        self._removals.add(removal)
+        removal.add_done_callback(self._removals.discard)
+        await asyncio.shield(removal)
+
+    def _explain(self, failure: RuntimeFailed) -> BackendError:
+        if re.search(policy.NO_PROGRAM, str(failure)):
+            return policy.no_program(self._root.name, self._spec)
+        why = cause(str(failure))
+        mend = self._host.mend(why)
+        if self._apparmor and re.search(policy.NO_PROFILE, why):
+            mend = f"Load the AppArmor profile {APPARMOR_NAME} again."
+        return BackendError(f"{self._host.runtime.kind} could not start a sandbox: {why}. {mend}")

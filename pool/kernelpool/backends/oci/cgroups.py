@@ -1,0 +1,145 @@
+"""Where this user may make cgroups, and which limits they can hold."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .runtime import environment
+from .state import PREFIX
+
+ROOT = Path("/sys/fs/cgroup")
+
+# For each wall: the controller, and the file that holds the limit.
+_FILES = {
+    "v1": {
+        "memory": ("memory", "memory.limit_in_bytes"),
+        "swap": ("memory", "memory.memsw.limit_in_bytes"),
+        "cpu": ("cpu", "cpu.cfs_quota_us"),
+        "processes": ("pids", "pids.max"),
+    },
+    "v2": {
+        "memory": ("memory", "memory.max"),
+        "swap": ("memory", "memory.swap.max"),
+        "cpu": ("cpu", "cpu.max"),
+        "processes": ("pids", "pids.max"),
+    },
+}
+WALLS = frozenset(_FILES["v2"])
+
+_DELEGATE = (
+    "delegate the controllers to your user (sudo systemctl edit user@.service, add "
+    "'Delegate=cpu memory pids' under [Service], and log in again)"
+)
+_NO_SESSION = (
+    "run as root, or in a systemd user session (install dbus-user-session, and log in or run "
+    "sudo loginctl enable-linger $USER)"
+)
+_NO_SWAP_ACCOUNT = "boot with swapaccount=1 (waiving is harmless where there is no swap)"
+
+
+@dataclass(frozen=True)
+class Cgroups:
+    version: str = "none"  # or "v1", "v2"
+    parent: str = ""  # of the sandboxes' cgroups, below the root
+    systemd: bool = False  # it makes them, and must be asked to
+    lacks: Mapping[str, str] = field(default_factory=dict)  # wall -> the mend
+
+    def setting(self, name: str) -> str | None:
+        """config.json's cgroupsPath."""
+        if self.systemd:
+            return f"{os.path.basename(self.parent)}:{PREFIX[:-1]}:{name.removeprefix(PREFIX)}"
+        return None if self.version == "none" else f"{self.parent}/{name}"
+
+    def folders(self, name: str) -> list[str]:
+        """Every cgroup that a runtime may make for a sandbox."""
+        if self.version == "v1":
+            return [str(each / name) for each in ROOT.iterdir() if not each.is_symlink()]
+        return [] if self.version == "none" else [str(self._folder(name, ""))]
+
+    def oom_file(self, name: str) -> str | None:
+        file = "memory.events" if self.version == "v2" else "memory.oom_control"
+        return None if self.version == "none" else str(self._folder(name, "memory") / file)
+
+    def not_applied(self, name: str, resources: Mapping[str, Any]) -> set[str]:
+        """The limits that were asked for and are not there. Runtimes drop some without a word."""
+        memory = resources.get("memory", {})
+        asked = {
+            "memory": memory.get("limit"),
+            # v1 counts memory and swap together.
+            "swap": memory.get("swap") and (memory["swap"] if self.version == "v1" else 1),
+            "cpu": resources.get("cpu", {}).get("quota"),
+            "processes": resources.get("pids", {}).get("limit"),
+        }
+        missing = {wall for wall, most in asked.items() if most}
+        for wall in tuple(missing):
+            controller, file = _FILES[self.version][wall]
+            slack = 1000 if wall == "cpu" else 0  # systemd rounds up to a hundredth of a CPU
+            with suppress(OSError, ValueError):
+                found = int((self._folder(name, controller) / file).read_text().split()[0])
+                if 0 <= found <= asked[wall] + slack:
+                    missing.remove(wall)
+        return missing
+
+    def _folder(self, name: str, controller: str) -> Path:
+        if self.version == "v1":
+            return ROOT / controller / name
+        return ROOT / self.parent.lstrip("/") / (f"{name}.scope" if self.systemd else name)
+
+
+def find_cgroups() -> Cgroups:
+    root = os.geteuid() == 0
+    if not (ROOT / "cgroup.controllers").exists():
+        return _v1() if root else _none("run as root, or boot with cgroup v2")
+    systemd = os.path.isdir("/run/systemd/system")
+    if root:
+        if not os.access(ROOT, os.W_OK):
+            return _none("mount /sys/fs/cgroup writable (in a container, make it privileged)")
+        # Where systemd runs, it switches controllers on and off in all that it has not handed over.
+        parent = "/system.slice" if systemd else ""
+        return _v2(ROOT, parent, systemd, "enable the controller in the kernel or the outer cgroup")
+    uid, env = os.geteuid(), environment()
+    manager = f"/user.slice/user-{uid}.slice/user@{uid}.service"
+    bus = "DBUS_SESSION_BUS_ADDRESS" in env or os.path.exists(f"{env.get('XDG_RUNTIME_DIR')}/bus")
+    if systemd and bus and (ROOT / manager[1:]).is_dir():
+        return _v2(ROOT / manager[1:], f"{manager}/user.slice", True, _DELEGATE)
+    # A service with Delegate= and DelegateSubgroup=, or a cgroup that was handed over with chown.
+    parent = os.path.dirname(_own())
+    if os.access(ROOT / parent.lstrip("/") / "cgroup.procs", os.W_OK):
+        mend = "delegate the controller too (Delegate=cpu memory pids)"
+        return _v2(ROOT / parent.lstrip("/"), parent.rstrip("/"), False, mend)
+    return _none(_NO_SESSION)
+
+
+def _own() -> str:
+    return Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip()
+
+
+def _none(mend: str) -> Cgroups:
+    return Cgroups(lacks=dict.fromkeys(WALLS, mend))
+
+
+def _v1() -> Cgroups:
+    lacks = {}
+    for wall, (controller, file) in _FILES["v1"].items():
+        if not os.access(ROOT / controller / "cgroup.procs", os.W_OK):
+            lacks[wall] = "mount its cgroup, writable (in a container, make it privileged)"
+        elif wall == "swap" and not (ROOT / controller / file).exists():
+            lacks[wall] = _NO_SWAP_ACCOUNT
+        elif wall == "cpu" and not (ROOT / controller / file).exists():
+            lacks[wall] = "use a kernel that was built with CONFIG_CFS_BANDWIDTH"
+    return Cgroups("none" if set(lacks) == WALLS else "v1", lacks=lacks)
+
+
+def _v2(granted: Path, parent: str, systemd: bool, mend: str) -> Cgroups:
+    controllers = (granted / "cgroup.controllers").read_text().split()
+    lacks = {wall: mend for wall, (needs, _) in _FILES["v2"].items() if needs not in controllers}
+    # The root cgroup has neither file.
+    for limit in (*granted.glob("memory.max"), *granted.glob("*/memory.max"))[:1]:
+        if not limit.with_name("memory.swap.max").exists():
+            lacks["swap"] = _NO_SWAP_ACCOUNT
+    return Cgroups("v2", parent, systemd, lacks)

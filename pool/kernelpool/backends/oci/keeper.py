@@ -1,0 +1,255 @@
+"""A program that makes one sandbox, waits for its end or its owner's, and removes every trace.
+
+It stands in for a daemon. It runs in a session of its own, so it outlives `kill -9` of the owner,
+and it imports nothing of kernelpool, so it starts fast.
+
+Descriptor 0 leads to the owner, and carries lines of JSON. Descriptor 1 becomes the sandbox's stdin
+and stdout, and nothing that goes over it passes through here.
+
+    owner                              keeper
+    the plan                      ->   {"error": text or null}, once the sandbox is created
+    a command for the runtime     ->   {"error": text or null}
+    null, or the end of input     ->   {"ending": ...}, also unasked when the sandbox exits
+
+A plan with no "config" names the folder of a keeper that was killed, and asks for its removal.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import json
+import os
+import select
+import signal
+import time
+
+TYPE_CHECKING = False  # importing typing would take longer than all the rest
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+COMMAND_SECONDS = 60
+PLAN = "plan.json"
+
+_OWNER, _STREAM = 0, 1
+_STDERR_TAIL = 8 * 1024
+_PR_SET_CHILD_SUBREAPER = 36
+_MNT_DETACH = 2
+
+
+class Keeper:
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None)
+        # The runtime exits once it has made the sandbox, whose exit code then comes to us.
+        self._libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        # A service manager signals every process, while the owner may still be saving sessions.
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        self._null = os.open(os.devnull, os.O_RDWR)
+        self._heard = b""
+        self._owner_gone = False
+        self._exits: dict[int, int] = {}
+        self._tails: dict[int, bytes] = {}  # by pipe
+        self._open_pipes: set[int] = set()
+        self._oom_file: int | None = None
+        self._oom = False
+        self._pid = 0
+        self._stderr = -1
+        self._plan: dict[str, Any] = self._next_line() or {}
+
+    def serve(self) -> None:
+        if not self._plan:
+            return
+        os.umask(0o022)
+        try:
+            if "config" in self._plan:
+                error = self._create()
+                self._say(error=error)
+                while not error and (command := self._next_line()):
+                    self._say(error=self._run(command)[0])
+        finally:
+            self._end()
+
+    def _create(self) -> str | None:
+        plan, folder = self._plan, self._plan["folder"]
+        try:
+            os.mkdir(folder, 0o700)
+            # Held until we exit, however we exit. A sweep leaves a locked folder alone.
+            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+            os.mkdir(f"{folder}/root")
+            for path, target in plan.pop("links").items():
+                os.makedirs(os.path.dirname(f"{folder}/root{path}"), exist_ok=True)
+                os.symlink(target, f"{folder}/root{path}")
+            for name, content in (("config.json", plan.pop("config")), (PLAN, plan)):
+                with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
+                    json.dump(content, file)
+            create = ["create", "--bundle", folder, "--pid-file", f"{folder}/pid"]
+            error, self._stderr = self._run(create, _STREAM)
+            if not error:
+                with open(f"{folder}/pid", "rb") as pid:
+                    self._pid = int(pid.read())
+                self._watch_memory()
+            return error
+        except OSError as fault:
+            return str(fault)
+        finally:
+            # With our copy open, the owner would not see the stream end.
+            os.dup2(self._null, _STREAM)
+
+    def _end(self) -> None:
+        if self._pid and self._pid not in self._exits:
+            # It is our child and not yet reaped, so the number cannot be another's.
+            os.kill(self._pid, signal.SIGKILL)
+            self._wait(lambda: self._pid in self._exits, COMMAND_SECONDS)
+        self._note_oom()
+        self._run(["delete", "--force"])
+        # A runtime that was killed halfway knows nothing of the cgroups that it made.
+        deadline = time.monotonic() + COMMAND_SECONDS
+        while not (gone := all(map(_remove_cgroup, self._plan["cgroups"]))):
+            if time.monotonic() > deadline:
+                break
+            self._wait(lambda: False, 0.02)
+        if gone:  # else the folder stays, for a sweep to try again
+            # Newer versions of gVisor keep a network namespace mounted there.
+            self._libc.umount2(os.fsencode(f"{self._plan['folder']}/state/null-netns"), _MNT_DETACH)
+            _remove_folder(self._plan["folder"])
+        stderr = self._tails.get(self._stderr, b"").decode(errors="replace")
+        self._say(
+            ending={"exit_code": self._exits.get(self._pid), "oom": self._oom, "stderr": stderr}
+        )
+
+    def _run(self, arguments: list[str], stdio: int | None = None) -> tuple[str | None, int]:
+        """Run the runtime. Returns why it failed, if it did, and the pipe that was its stderr."""
+        plan = self._plan
+        command = [*plan["runtime"], "--root", f"{plan['folder']}/state", *arguments, plan["name"]]
+        pipe, theirs = os.pipe()
+        self._open_pipes.add(pipe)
+        self._tails[pipe] = b""
+        stdio = self._null if stdio is None else stdio
+        try:
+            pid = os.posix_spawn(
+                command[0],
+                command,
+                os.environ,
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, source, number)
+                    for number, source in enumerate((stdio, stdio, theirs))
+                ],
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            )
+        except OSError as error:
+            return str(error), pipe
+        finally:
+            os.close(theirs)
+        if not self._wait(lambda: pid in self._exits, COMMAND_SECONDS):
+            os.kill(pid, signal.SIGKILL)
+            return f"`{arguments[0]}` did not finish in {COMMAND_SECONDS} s", pipe
+        if status := self._exits.pop(pid):
+            return self._tails[pipe].decode(errors="replace") or f"exit code {status}", pipe
+        return None, pipe
+
+    def _next_line(self) -> Any:
+        """None once there is no more to do."""
+        self._wait(lambda: b"\n" in self._heard or self._owner_gone or self._pid in self._exits)
+        line, whole, self._heard = self._heard.partition(b"\n")
+        return json.loads(line) if whole and not self._owner_gone else None
+
+    def _say(self, **message: object) -> None:
+        data = json.dumps(message).encode() + b"\n"
+        try:
+            while data:
+                data = data[os.write(_OWNER, data) :]
+        except OSError:
+            self._owner_gone = True
+
+    def _wait(self, done: Callable[[], bool], seconds: float | None = None) -> bool:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while not done():
+            left = None if deadline is None else deadline - time.monotonic()
+            if left is not None and left <= 0:
+                return False
+            sources = [*self._open_pipes, *[_OWNER] * (not self._owner_gone)]
+            events = [] if self._oom_file is None else [self._oom_file]
+            if self._signals in select.select([self._signals, *sources], [], events, left)[0]:
+                os.read(self._signals, 4096)
+            # systemd removes an empty cgroup at once, so a kill must be seen as it is counted.
+            self._note_oom()
+            self._reap()
+            # Asked again, so that what a process wrote is in hand by the time that its exit is.
+            for source in select.select(sources, [], [], 0)[0]:
+                self._read(source)
+        return True
+
+    def _read(self, source: int) -> None:
+        try:
+            data = os.read(source, 65536)
+        except OSError:
+            data = b""
+        if source == _OWNER:
+            self._heard += data
+            self._owner_gone = not data
+        elif data:
+            self._tails[source] = (self._tails[source] + data)[-_STDERR_TAIL:]
+            # What a sandbox writes here costs time that no limit of its own counts.
+            time.sleep(0.001)
+        else:
+            self._open_pipes.remove(source)
+
+    def _reap(self) -> None:
+        try:
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(found[1])
+                self._exits[found[0]] = code if code >= 0 else 128 - code
+        except ChildProcessError:
+            pass
+
+    def _watch_memory(self) -> None:
+        if path := self._plan["oom_file"]:
+            try:
+                self._oom_file = os.open(path, os.O_RDONLY)
+            except OSError:
+                return  # the owner finds that the limit is missing
+            self._note_oom()
+
+    def _note_oom(self) -> None:
+        if self._oom_file is not None:
+            try:
+                words = os.pread(self._oom_file, 4096, 0).split()
+                self._oom |= words[words.index(b"oom_kill") + 1] != b"0"
+            except (OSError, ValueError):
+                self._oom_file = None
+
+
+def _remove_cgroup(path: str) -> bool:
+    try:
+        os.rmdir(path)
+    except OSError:
+        try:
+            with open(f"{path}/cgroup.procs", "rb") as members:
+                for pid in map(int, members):
+                    if pid:  # 0 stands for one in a namespace that we cannot see
+                        os.kill(pid, signal.SIGKILL)
+        except OSError:
+            pass
+    return not os.path.exists(path)
+
+
+def _remove_folder(path: str) -> None:
+    """It holds only the runtime's state and empty mount points. No link is followed."""
+    try:
+        for entry in list(os.scandir(path)):
+            if entry.is_dir(follow_symlinks=False):
+                _remove_folder(entry.path)
+            else:
+                os.unlink(entry.path)
+        os.rmdir(path)
+    except OSError:
+        pass
+
+
+if __name__ == "__main__":
+    Keeper().serve()

@@ -1,0 +1,153 @@
+"""The owner's end of a keeper, and the stream to its sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ...errors import BackendError
+from ..base import Ending
+from ..link import Link
+from ..policy import FULL_SHARES
+from . import keeper, state
+from .runtime import environment
+
+log = logging.getLogger("kernelpool")
+
+# The keeper gives up on a command first, and says which.
+_ANSWER_SECONDS = keeper.COMMAND_SECONDS + 10
+
+
+class RuntimeFailed(BackendError):
+    """The message is the bare cause."""
+
+
+class Keeper:
+    """A process that runs keeper.py, which describes what is said here."""
+
+    def __init__(self, plan: Mapping[str, Any]) -> None:
+        self._turn = asyncio.Lock()
+        self._heard = b""
+        self._ending: Ending | None = None
+        try:
+            with Link.pair() as (self._control, control), Link.pair() as (self.stream, stream):
+                self._process = subprocess.Popen(
+                    [sys.executable, "-I", "-S", keeper.__file__, plan["name"]],
+                    stdin=control,
+                    stdout=stream,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    env=environment(),
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise BackendError(
+                f"Could not start a sandbox's keeper: {error}. "
+                "Check this process's limits on open files and processes (`ulimit -a`)."
+            ) from error
+        self.send(plan)
+
+    def send(self, message: object) -> None:
+        self._control.write(json.dumps(message).encode() + b"\n")
+
+    async def outcome(self) -> None:
+        """Of what was last sent. Raises RuntimeFailed."""
+        message = await self._receive()
+        if message is None:
+            raise RuntimeFailed("its keeper was killed, or does not answer")
+        if error := message.get("error"):
+            raise RuntimeFailed(error)
+
+    async def end(self) -> Ending | None:
+        """Have it remove the sandbox, and exit. None if it did not live to do so."""
+        try:
+            self.send(None)
+            while await self._receive():
+                pass
+        finally:
+            self._control.close()
+            self.stream.close()
+        # The link has closed, so it is exiting; or else it hangs, and a sweep must take over.
+        self._process.kill()
+        for _ in range(500):
+            if self._process.poll() is not None:
+                break
+            await asyncio.sleep(0.002)
+        return self._ending
+
+    async def _receive(self) -> dict[str, Any] | None:
+        async with self._turn:
+            while b"\n" not in self._heard:
+                data = b""
+                with suppress(OSError, asyncio.TimeoutError):
+                    data = await asyncio.wait_for(self._control.read(), _ANSWER_SECONDS)
+                if not data:
+                    return None
+                self._heard += data
+            line, _, self._heard = self._heard.partition(b"\n")
+        message: dict[str, Any] = json.loads(line)
+        if "ending" in message:
+            self._ending = Ending(**message["ending"])
+        return message
+
+
+class OciSandbox:
+    """A Sandbox. Its maker calls `created` and `start`, and `destroy` if either fails."""
+
+    def __init__(self, plan: Mapping[str, Any], *, held_back: bool = False) -> None:
+        self.id = str(plan["name"]).removeprefix(state.PREFIX)
+        self._folder = plan["folder"]
+        self._held_back = held_back
+        self._owner = os.getpid()
+        self._keeper = Keeper(plan)
+
+    async def created(self) -> None:
+        """Wait until it stands within its cgroup. It has run nothing yet."""
+        await self._keeper.outcome()
+
+    async def start(self) -> None:
+        self._keeper.send(["start"])
+        await self._keeper.outcome()
+
+    async def read(self) -> bytes:
+        try:
+            return await self._keeper.stream.read()
+        except OSError:
+            return b""
+
+    def write(self, data: bytes) -> None:
+        self._keeper.stream.write(data)
+
+    async def promote(self) -> None:
+        if self._held_back:
+            self._keeper.send(["update", "--cpu-share", str(FULL_SHARES)])
+            try:
+                await self._keeper.outcome()
+            except RuntimeFailed as failure:
+                # It works as well at a low share. If it has died, its stream says so.
+                log.info("Sandbox %s keeps a low share of CPU time: %s", self.id, failure)
+
+    async def destroy(self) -> Ending:
+        if os.getpid() != self._owner:
+            return Ending()  # a forked child that unwinds its stack leaves its parent's alone
+        if ending := await self._keeper.end():
+            return ending
+        with suppress(BackendError):
+            await remove_orphan(self._folder, even_if_running=True)
+        return Ending(engine_lost=True)
+
+
+async def remove_orphan(folder: str, *, even_if_running: bool = False) -> bool:
+    """Remove a sandbox if its keeper has been killed. Returns whether it did."""
+    with state.abandoned(folder) as plan:
+        if plan is None or (state.is_running(plan) and not even_if_running):
+            return False
+        await Keeper(plan).end()
+        return not os.path.exists(folder)

@@ -1,0 +1,79 @@
+"""What a Spec comes to on any engine that runs containers. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from ..errors import BackendError
+from ..spec import UID, Spec, Tmpfs
+
+WARMING_SHARES = 256
+FULL_SHARES = 1024
+
+# gVisor spends host threads of its own: about 60 when idle, and 10 for each process inside.
+_GVISOR_THREADS_PER_PROCESS = 16
+
+
+def refuse_without(missing: Iterable[str], spec: Spec, who: str, mends: Mapping[str, str]) -> None:
+    """Refuse to go on without a wall, unless the user has waived it."""
+    if walls := sorted(set(missing) - spec.waive):
+        by_mend: dict[str, list[str]] = {}
+        for wall in walls:
+            by_mend.setdefault(mends[wall], []).append(wall)
+        advice = "; ".join(f"for {', '.join(names)}, {mend}" for mend, names in by_mend.items())
+        raise BackendError(
+            f"{who} cannot apply these walls: {', '.join(walls)}. To mend it: "
+            f"{advice}. Or accept the risk with waive={sorted({*walls, *spec.waive})}."
+        )
+
+
+def rlimits(spec: Spec, *, gvisor: bool) -> dict[str, int]:
+    limits = {
+        "nofile": spec.limits.open_files,
+        # One byte fits no dump, and unlike 0 it also stops those that the host pipes to a program.
+        "core": 1,
+        # /dev/mqueue would be one more place to write.
+        "msgqueue": 0,
+    }
+    if gvisor:
+        # Only here: on a shared kernel, nproc would count all the sandboxes together.
+        limits["nproc"] = spec.limits.pids
+    return limits
+
+
+def host_tasks(spec: Spec, *, gvisor: bool) -> int:
+    """The limit for the pids cgroup."""
+    return spec.limits.pids * (_GVISOR_THREADS_PER_PROCESS if gvisor else 1)
+
+
+def memory_and_swap(spec: Spec, cgroup: str) -> int:
+    """The limit on the two together that allows no swap."""
+    # systemd is never told of a swap limit of 0, and lifts it at the next update or reload. It
+    # keeps one of 1 byte, which the kernel rounds down.
+    return spec.limits.memory + (cgroup == "v2")
+
+
+def tmpfs_options(folder: Tmpfs, *, gvisor: bool) -> list[str]:
+    options = ["rw", "exec" if folder.executable else "noexec", "nosuid", "nodev"]
+    options += [f"size={folder.size}", f"uid={UID}", f"gid={UID}", "mode=755"]
+    if not gvisor:  # its tmpfs has no such cap, so there only memory bounds the count
+        options.append(f"nr_inodes={folder.inodes}")
+    return options
+
+
+def no_program(image: str, spec: Spec) -> BackendError:
+    return BackendError(
+        f"The image {image} has no `{spec.command[0]}` on its PATH. Use "
+        "an image with Python 3.10+ and ipykernel, or leave `image` out."
+    )
+
+
+def image_on_its_way(image: str) -> BackendError:
+    return BackendError(
+        f"The image {image} was removed, and is being made again. Try again in a minute."
+    )
+
+
+#: In what runtimes say when they cannot apply the AppArmor profile, or find the program.
+NO_PROFILE = r"(?i)apparmor|/attr/exec"
+NO_PROGRAM = r"executable file.* not found|error finding executable|failed to load"

@@ -1,0 +1,287 @@
+"""The embedded backend: Docker's walls, and nothing left behind though no daemon cleans up."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from kernelpool import Limits
+from kernelpool.backends import create_backend
+from kernelpool.backends.oci import state
+from kernelpool.backends.oci.host import Host
+from kernelpool.backends.oci.images import provide_root
+from kernelpool.backends.oci.sandbox import OciSandbox
+from kernelpool.errors import BackendError
+from kernelpool.image import folders
+from kernelpool.verify import verify
+from support.cells import BLOW_UP
+from support.daemons import wait_until
+from support.embedded import traces
+
+from .probe import ask
+from .test_lifecycle import alive, owner
+from .test_walls import (  # noqa: F401  (pytest runs them here, with this file's fixtures)
+    both_runtimes,
+    test_crash_leaves_no_core_dump,
+    test_everyday_work_passes_the_filter,
+    test_first_process_is_unprivileged_in_the_workspace,
+    test_going_over_the_memory_limit_ends_as_an_oom,
+    test_listener_on_the_host_is_out_of_reach,
+    test_mount_is_read_only,
+    test_mount_leaves_out_the_mounts_beneath_it,
+    test_number_of_files_is_capped,
+    test_only_everyday_sockets_can_be_made,
+    test_only_the_three_tmpfs_can_be_written_and_each_has_its_cap,
+    test_processes_and_open_files_are_capped,
+    test_programs_run_from_the_workspace_but_not_from_tmp,
+    test_promotion_raises_the_cpu_share_and_leaves_every_limit,
+    test_seccomp_denies_what_is_not_listed,
+)
+
+
+@pytest.fixture(scope="module")
+def image():
+    return provide_root(Host.survey(None), None).name
+
+
+@pytest.fixture
+def backend_name():
+    return "oci"
+
+
+@pytest.fixture
+def daemon():
+    """There is none."""
+
+
+@pytest.fixture
+def names(monkeypatch):
+    """The id of each sandbox that this test has begun to make."""
+    made, new_name = [], state.new_name
+
+    def recorded():
+        made.append(new_name().removeprefix(state.PREFIX))
+        return state.PREFIX + made[-1]
+
+    monkeypatch.setattr(state, "new_name", recorded)
+    return made
+
+
+@pytest.fixture
+def own_state(monkeypatch, tmp_path):
+    """A state folder that no other test's pool sweeps."""
+    monkeypatch.setattr(state, "folder", lambda: tmp_path)
+    return tmp_path
+
+
+def in_mount_namespace(preparation, *arguments):
+    command = [sys.executable, "-m", "kernelpool", "run", "--backend", "oci", *arguments]
+    script = f'set -e; {preparation}; exec "$@"'
+    return subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script, "sh", *command], capture_output=True, text=True
+    )
+
+
+def test_verify_finds_every_wall(pool_options):
+    limits = Limits(memory="256m", pids=32, open_files=64)
+    report = verify(pool_options | {"backend": "oci", "limits": limits})
+    assert report.ok, report
+    assert report.host["engine"].startswith("embedded, runc")
+
+
+def test_conversation_under_gvisor_goes_on_after_an_oom(make_pool):
+    with make_pool(backend="oci", runtime="runsc", warm=0).lease() as session:
+        assert session.run("import os; os.uname().release").value != repr(platform.release())
+        assert session.run(BLOW_UP).status == "oom"
+        assert session.run("1 + 1").value == "2"
+
+
+def test_crun_runs_a_kernel_and_tells_an_oom():
+    assert shutil.which("crun"), "crun is missing: apt-get install crun"
+    # It refuses a host that has both versions of cgroups mounted.
+    one_version = "umount /sys/fs/cgroup/unified 2>/dev/null || true"
+    options = ("--runtime", "crun", "--memory", "256m")
+    done = in_mount_namespace(one_version, *options, "-c", f"print(6 * 7)\n{BLOW_UP}")
+    assert (done.returncode, done.stdout) == (137, "42\n"), done.stderr
+
+
+def test_limits_that_cannot_be_applied_are_refused_with_the_mend():
+    frozen = (
+        "for m in $(findmnt -rno TARGET -R /sys/fs/cgroup); do mount -o remount,bind,ro $m; done"
+    )
+    done = in_mount_namespace(frozen, "-c", "1")
+    assert "cannot apply these walls: cpu, memory, processes, swap" in done.stderr
+    assert "writable" in done.stderr and "waive=" in done.stderr
+
+
+async def test_limit_that_the_runtime_drops_is_refused_before_anything_runs(
+    open_backend, names, monkeypatch
+):
+    class Forgetful(OciSandbox):
+        def __init__(self, plan, **options):
+            linux = plan["config"]["linux"]
+            linux["resources"] = {k: v for k, v in linux["resources"].items() if k != "pids"}
+            super().__init__(plan, **options)
+
+    monkeypatch.setattr("kernelpool.backends.oci.backend.OciSandbox", Forgetful)
+    with pytest.raises(BackendError, match=r"walls: processes\. .*did not set it"):
+        await (await open_backend()).start()
+    assert traces(names[-1]) == []
+    assert await ask(await (await open_backend(waive={"processes"})).start(), "1") == 1
+
+
+@both_runtimes
+async def test_destroy_wakes_the_reader_and_leaves_nothing(open_backend, runtime):
+    files = len(os.listdir("/proc/self/fd"))
+    rig = await open_backend(command=("sleep", "600"), runtime=runtime)
+    sandbox = await rig.start()
+    kinds = {trace.split()[0][:5] for trace in traces(sandbox.id)}
+    assert kinds == {"proce", "/sys/", "/run/"}
+    reading = asyncio.ensure_future(sandbox.read())
+    await asyncio.sleep(0)
+    ending = await rig.destroy(sandbox)
+    assert await reading == b""
+    assert (ending.oom, ending.engine_lost, traces(sandbox.id)) == (False, False, [])
+    assert len(os.listdir("/proc/self/fd")) <= files
+
+
+@both_runtimes
+async def test_ending_has_the_exit_code_and_the_last_words(open_backend, runtime):
+    script = "echo out; yes | head -c 300000 >&2; echo last >&2; exit 3"
+    rig = await open_backend(command=("sh", "-c", script), runtime=runtime)
+    sandbox = await rig.start()
+    assert [await sandbox.read(), await sandbox.read()] == [b"out\n", b""]
+    await sandbox.promote()
+    ending = await rig.destroy(sandbox)
+    assert (ending.exit_code, ending.oom, ending.engine_lost) == (3, False, False)
+    assert ending.stderr.endswith("y\nlast\n") and len(ending.stderr) <= 8192
+
+
+@pytest.mark.parametrize("role", ["plain", "forks", "has a child that cleans up"])
+def test_nothing_outlives_an_owner_that_is_killed(image, role):
+    with owner(image, role, "oci") as process:
+        sandbox_id = alive(process)
+        assert traces(sandbox_id)
+        process.kill()
+        wait_until(lambda: not traces(sandbox_id), "the sandbox to follow its owner", 30)
+
+
+async def test_start_cancelled_at_any_moment_leaves_nothing(open_backend, names):
+    rig = await open_backend(command=("sleep", "600"))
+    for step in itertools.count():
+        starting = asyncio.ensure_future(rig.start())
+        await asyncio.wait([starting], timeout=0.01 * 2**step)
+        while starting.cancel():
+            await asyncio.sleep(0)
+        if not starting.cancelled():
+            break
+    await rig.backend.close()
+    assert step > 0 and starting.result().id == names[-1]
+    assert [traces(name) for name in names[:-1]] == [[]] * step
+
+
+async def test_killed_keeper_is_made_up_for_by_the_owner(open_backend):
+    rig = await open_backend()
+    sandbox = await rig.start()
+    sandbox._keeper._process.kill()
+    assert await ask(sandbox, "1") == 1
+    assert sandbox.id not in await rig.backend.sweep()
+    assert (await rig.destroy(sandbox)).engine_lost
+    assert traces(sandbox.id) == []
+
+
+async def test_sweep_takes_only_what_has_neither_owner_nor_keeper(
+    open_backend, own_state, monkeypatch
+):
+    rig = await open_backend()
+    live, orphan = await rig.start(), await rig.backend.start()
+    orphan._keeper._process.kill()
+    orphan._keeper._process.wait()
+    orphan._keeper.stream.close()
+    orphan._keeper._control.close()
+    wait_until(lambda: not any("process" in t for t in traces(orphan.id)), "the sandbox to exit")
+    (own_state / "kernelpool-young").mkdir()
+    (own_state / "other").mkdir()
+    sweeper = create_backend("oci")
+    assert await sweeper.sweep() == [orphan.id]
+    assert traces(orphan.id) == []
+    monkeypatch.setattr(state, "GRACE_SECONDS", -5)
+    assert await sweeper.sweep() == ["young"]
+    assert {path.name for path in own_state.iterdir()} == {"other", state.PREFIX + live.id}
+    assert await ask(live, "1") == 1
+
+
+@both_runtimes
+async def test_mount_points_are_not_made_in_the_shared_image(
+    open_backend, image, tmp_path, runtime
+):
+    mounts = {}
+    for name, target in (("a", "/new/a"), ("b", "/usr/local/b,c d")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text(name)
+        mounts[str(tmp_path / name)] = target
+    sandbox = await (await open_backend(mounts=mounts, runtime=runtime)).start()
+    read = f"[open(path + '/file').read() for path in {list(mounts.values())}]"
+    assert await ask(sandbox, read) == ["a", "b"]
+    assert await ask(sandbox, "subprocess.call(['/bin/sh', '-c', 'ls /etc/passwd >&2'])") == 0
+    for path in ("/x", "/new/x", "/usr/local/x", "/workspace/../etc/x"):
+        assert await ask(sandbox, f"open({path!r}, 'w')") in ("EROFS", "EACCES")
+    assert not any((folders.find(image) / path[1:]).exists() for path in mounts.values())
+
+
+async def test_folder_can_be_the_image_and_is_left_as_it_was(open_backend, image, tmp_path):
+    subprocess.run(["cp", "-al", folders.find(image) / "usr", tmp_path], check=True)
+    for name in ("bin", "lib", "lib64"):
+        (tmp_path / name).symlink_to(f"usr/{name}")
+    tmp_path.chmod(0o755)
+    sandbox = await (await open_backend(image=str(tmp_path))).start()
+    assert await ask(sandbox, "[os.getcwd(), 'MPLCONFIGDIR' in os.environ]") == [
+        "/workspace",
+        False,
+    ]
+    assert sorted(os.listdir(tmp_path)) == ["bin", "lib", "lib64", "usr"]
+
+
+async def test_variables_of_the_host_reach_neither_the_runtime_nor_the_sandbox(
+    open_backend, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("NOTIFY_SOCKET", str(tmp_path / "secret"))
+    sandbox = await (await open_backend()).start()
+    names = await ask(sandbox, "sorted(os.environ)")
+    assert names == ["HOME", "LANG", "MPLCONFIGDIR", "PATH", "SSL_CERT_FILE"]
+    assert await ask(sandbox, "os.listdir('/proc/self/fd')") == ["0", "1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"runtime": "warp"}, "'warp' is not installed"),
+        ({"runtime": "true"}, "not one of runc, crun, runsc"),
+        ({"image": "python:3.12-slim"}, "has no image .* pulls none"),
+        ({"image": "x" * 5000}, "has no image"),
+        ({"image": "./absent"}, "cannot be a sandbox's root: there is no such folder"),
+        ({"image": "/"}, "cannot be a sandbox's root: it is a home folder, or holds one"),
+        ({"command": ("python2",)}, "has no `python2` on its PATH"),
+        ({"command": ("python2",), "runtime": "runsc"}, "has no `python2` on its PATH"),
+        ({"mounts": {"/srv/kernelpool-gone": "/data"}}, "could not start .*kernelpool-gone"),
+    ],
+)
+async def test_bad_setting_is_one_clear_line(open_backend, names, settings, words):
+    with pytest.raises(BackendError, match=words) as caught:
+        await (await open_backend(**settings)).start()
+    assert "\n" not in str(caught.value)
+    assert not any(map(traces, names))
+
+
+def test_state_folder_that_others_can_change_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "geteuid", lambda: 4321)
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    with pytest.raises(BackendError, match="not a folder that only you can change"):
+        state.folder()
