@@ -121,6 +121,14 @@ def test_older_and_looser_notebooks_read_the_same(text):
     nbformat.validate(notebook)
 
 
+@pytest.mark.parametrize("major", [4.0, "4"])
+def test_a_notebook_that_another_tool_wrote_is_made_valid(major):
+    loose = {"nbformat": major, "metadata": {"kernelspec": {"name": "python3"}}}
+    notebook = ipynb.parse(json.dumps(json.loads(old(5)) | loose), "a.ipynb")
+    nbformat.validate(notebook)
+    assert notebook.cells[0].source == "x = 'é'\nx"
+
+
 def test_a_notebook_saved_on_windows_runs(tmp_path):
     text = old(2, source="x = 'é' + \\\r\n    '!'\r\nx").replace("\n", "\r\n")
     (tmp_path / "a.IPYNB").write_bytes(codecs.BOM_UTF8 + text.encode())

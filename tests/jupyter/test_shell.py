@@ -67,6 +67,6 @@ def test_piped_lines_run_as_if_typed(command, tmp_path):
     ]
     done = command("shell", "--input", tmp_path / "n.txt", input="\r\n".join(lines))
     assert done.stdout == "42\nWho? 'Ada'\n1\n2\n"
-    assert "is not installed in this sandbox" in done.stderr
+    assert "[kernelpool] The module 'not_installed'" in done.stderr
     assert done.stderr.count("exited with code 3") == 1
     assert done.returncode == 1

@@ -36,8 +36,9 @@ def parse(text: str, name: str) -> NotebookNode:
     if not isinstance(raw, dict) or not {"cells", "worksheets"} & raw.keys():
         raise ValueError(f"{name} is JSON, but not a notebook: it has no cells.")
     major = raw.setdefault("nbformat", 4 if "cells" in raw else 3)
-    if major not in (2, 3, 4):
+    if major not in (2, 3, 4, "2", "3", "4"):
         raise ValueError(f"{name} is in nbformat {major!r:.20}, and only 2 to 4 can be read.")
+    raw["nbformat"] = int(major)  # some JSON tools write 4.0, or "4"
     try:
         notebook = _current(raw)
         _check_language(notebook, name)
@@ -52,6 +53,9 @@ def parse(text: str, name: str) -> NotebookNode:
 
 def _current(raw: dict[str, Any]) -> NotebookNode:
     raw["metadata"] = raw.get("metadata") or {}
+    if (spec := raw["metadata"].get("kernelspec")) is not None:
+        spec["name"] = spec.get("name") or "python3"
+        spec["display_name"] = spec.get("display_name") or spec["name"]
     if raw["nbformat"] < 4:
         cells = [cell for sheet in raw["worksheets"] for cell in sheet["cells"]]
         if language := next((cell["language"] for cell in cells if "language" in cell), None):
