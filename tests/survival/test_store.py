@@ -1,0 +1,168 @@
+"""Pool(store=folder)."""
+
+import os
+import signal
+import stat
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kernelpool import Closed, PoolBusy
+from support.waiting import eventually
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def open_pool(make_pool, folder):
+    return lambda **options: make_pool(**{"warm": 1, "store": folder} | options)
+
+
+def remember(session, value):
+    assert session.run(f"mine = {value!r}; open('mine', 'w').write(mine)").ok
+
+
+def recall(session):
+    return session.run("print(mine, open('mine').read(), end='')")
+
+
+def test_idle_session_sleeps_and_its_handle_or_its_key_wakes_it(open_pool, folder):
+    pool = open_pool(idle_timeout=1)
+    key = "../../a key/with \\ anything ü"
+    session = pool.lease(key)
+    remember(session, "a")
+    first = session.sandbox_id
+    eventually(lambda: pool.stats().ends.get("asleep"))
+
+    assert (pool.sessions(), session.sandbox_id, pool.get(key)) == ([], None, session)
+    (file,) = folder.iterdir()
+    assert file.stem.isalnum()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, file)] == [0o700, 0o600]
+    result = recall(session)
+    assert (result.stdout, result.state, result.notice) == ("a a", "restored", None)
+    assert session.sandbox_id != first
+
+    eventually(lambda: not pool.sessions())
+    assert pool.lease(key) is session
+    assert len(session.notebook().cells) == 2
+    session.close()
+    assert list(folder.iterdir()) == []
+    assert pool.get(key) is None
+
+
+def test_closing_the_pool_saves_keyed_sessions_for_the_next_program(open_pool, folder):
+    with open_pool() as pool, ThreadPoolExecutor() as threads:
+        remember(pool.lease(), "nobody's")
+        session = pool.lease("a")
+        remember(session, "a")
+        began = []
+        running = threads.submit(session.run, "print(1)\nwhile True: pass", on_output=began.append)
+        eventually(lambda: began)
+        pool.close()
+    assert running.result().status == "interrupted"
+    with pytest.raises(Closed):
+        session.run("1")
+    assert len(list(folder.iterdir())) == 1
+
+    pool = open_pool()
+    other = pool.lease("b")
+    assert recall(other).error.name == "NameError"
+    with pytest.raises(ValueError, match="has a session already"):
+        pool.lease("a", restore=other.checkpoint())
+    assert recall(pool.lease("a")).stdout == "a a"
+
+
+def test_longest_idle_session_makes_room_and_a_busy_or_unkeyed_one_does_not(open_pool):
+    pool = open_pool(max_sessions=2, lease_timeout=60)
+    sessions = {key: pool.lease(key) for key in "ab"}
+    remember(sessions["b"], "b")
+    remember(sessions["a"], "a")
+
+    remember(pool.lease("c"), "c")
+
+    assert {session.key for session in pool.sessions()} == {"a", "c"}
+    with ThreadPoolExecutor() as threads:
+        results = threads.map(lambda key: recall(pool.lease(key)).stdout, "bcab")
+    assert list(results) == ["b b", "c c", "a a", "b b"]
+    assert pool.stats().leased == 2
+
+
+def test_full_pool_with_nothing_to_put_to_sleep_is_busy(open_pool):
+    pool = open_pool(max_sessions=1, lease_timeout=1)
+    with pool.lease(), pytest.raises(PoolBusy):
+        pool.lease("a")
+
+
+def test_cap_and_expiry_drop_the_oldest_and_its_key_is_told(open_pool, folder):
+    folder.mkdir(0o700)
+    (folder / "not ours").write_bytes(bytes(2_000_000))
+    with open_pool(store_size="1m", max_sessions=1) as pool:
+        for key in ("old", "new"):
+            pool.lease(key).run("mine = bytes(600_000)")
+    (kept,) = folder.glob("*.asleep")
+
+    with open_pool() as pool:
+        assert pool.get("old") is None
+        assert pool.get("new") is not None
+        with pool.lease("old") as session:
+            result = session.run("1")
+            session.close()
+    assert result.state == "lost"
+    assert "dropped to make room" in result.notice
+
+    os.utime(kept, (time.time() - 100,) * 2)
+    assert open_pool(store_expiry=50).get("new") is None
+    assert not kept.exists()
+    assert (folder / "not ours").exists()
+
+
+def test_corrupt_state_is_refused_and_stays(open_pool, folder):
+    with open_pool() as pool:
+        remember(pool.lease("a"), "a")
+    (file,) = folder.iterdir()
+    file.write_bytes(damaged := file.read_bytes()[:-9])
+
+    with open_pool() as pool:
+        with pytest.raises(ValueError, match=f"{file.name} is cut short"):
+            pool.lease("a")
+        assert pool.stats().leased == 0
+    assert file.read_bytes() == damaged
+
+
+def test_exit_saves_and_a_kill_falls_back_to_that_and_says_so(open_pool, folder):
+    def program(*lines):
+        options = f"warm=1, preload=(), store={str(folder)!r}"
+        start = f"import os, kernelpool; pool = kernelpool.Pool({options})"
+        return subprocess.run([sys.executable, "-c", "\n".join([start, *lines])]).returncode
+
+    assert program("pool.lease('a').run('x = 1')") == 0
+    assert program("pool.lease('a').run('x = 2')", "os.kill(os.getpid(), 9)") == -signal.SIGKILL
+
+    result = open_pool().lease("a").run("x")
+    assert result.value == "1"
+    assert "what later cells did is gone" in result.notice
+
+
+def test_lifetime_goes_on_while_a_session_sleeps(open_pool):
+    with open_pool() as pool:
+        remember(pool.lease("a"), "a")
+        born = time.time()
+
+    pool = open_pool(max_lifetime=3)
+    eventually(lambda: time.time() > born + 3)
+    result = recall(pool.lease("a"))
+    assert (result.error.name, result.state) == ("NameError", "lost")
+    assert "lifetime" in result.notice
+
+
+def test_folder_that_anyone_can_write_to_is_refused(open_pool, folder):
+    folder.mkdir()
+    folder.chmod(0o777)
+    with pytest.raises(ValueError, match="not by everyone"):
+        open_pool()
