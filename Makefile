@@ -1,4 +1,4 @@
-# Each target does its own set-up, in .venv. It needs Python 3.10+ and Docker.
+# Each target does its own set-up, in .venv. It needs Python 3.10+, and Docker, Podman or Linux.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -10,10 +10,12 @@ help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 demo: .venv/.package  ## Run the demo
+	@$(BIN)/python scripts/ensure-engine
 	@$(BIN)/kernelpool demo
 
 test: test-tools  ## Run the tests
-	$(BIN)/python -m pytest -n 3 --dist loadfile
+	options=$$($(BIN)/python scripts/ensure-engine --for-tests) && \
+	$(BIN)/python -m pytest -n 3 --dist loadfile $$options
 
 lint: .venv/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff check
@@ -21,8 +23,15 @@ lint: .venv/.dev  ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev  ## Run the benchmarks
-	$(BIN)/python -m benchmarks
+bench: .venv-bench/.made  ## Run the benchmarks
+	.venv-bench/bin/python -m benchmarks $(PARTS)
+
+# Its own environment, so that the bare kernel has the same packages as the sandbox.
+.venv-bench/.made: pyproject.toml kernel_image/requirements.txt .venv/.made
+	"$(PYTHON)" -m venv .venv-bench
+	$(BIN)/python -m pip --python .venv-bench/bin/python install --quiet \
+	  -c kernel_image/requirements.txt -e '.[server]' --group bench
+	@touch $@
 
 soak: .venv/.dev  ## Run a long mixed load, and look for leaks
 	$(BIN)/python tests/slow/soak.py

@@ -55,10 +55,15 @@ def is_public(address: Address) -> bool:
     return address.is_global and not special
 
 
+def _is_private(network: Network) -> bool:
+    """All through. The widest such network is fc00::/7."""
+    return network.prefixlen >= 7 and not (is_public(network[0]) or is_public(network[-1]))
+
+
 @dataclass(frozen=True)
 class _Rule:
     name: str | None  # ".example.org" stands for every name below example.org
-    networks: tuple[Network, ...]
+    network: Network | None
     ports: tuple[int, ...]
 
 
@@ -68,11 +73,9 @@ def _parse(entry: str) -> _Rule:
     ports = (int(match["port"]),) if match and match["port"] else WEB_PORTS
     if all(0 < port < 65536 for port in ports):
         if name := as_name(host.removeprefix("*.")):
-            if host.startswith("*."):
-                return _Rule(f".{name}", (), ports)
-            return _Rule(name, (), ports)
+            return _Rule(f".{name}" if host.startswith("*.") else name, None, ports)
         try:
-            return _Rule(None, (ipaddress.ip_network(host),), ports)
+            return _Rule(None, ipaddress.ip_network(host), ports)
         except ValueError:
             pass
     raise ValueError(
@@ -92,8 +95,13 @@ class Allowlist:
         return any(self.allows(host, port) for host in ("localhost", "127.0.0.1") for port in ports)
 
     def _lists(self, address: Address, port: int) -> bool:
-        rules = (rule for rule in self._rules if port in rule.ports)
-        return any(_unwrapped(address) in network for rule in rules for network in rule.networks)
+        # Whoever writes 0.0.0.0/0 means the internet, and not the host and its neighbours too.
+        return any(
+            _unwrapped(address) in rule.network
+            and (is_public(address) or _is_private(rule.network))
+            for rule in self._rules
+            if rule.network and port in rule.ports
+        )
 
     def allows(self, host: str, port: int) -> bool:
         """Asked before a name is resolved, as a look-up alone could carry data out."""

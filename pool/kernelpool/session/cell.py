@@ -60,7 +60,7 @@ class Cell:
 
     @property
     def is_code(self) -> bool:
-        return self.request.type == "execute_request"
+        return self.request.type == "execute_request" and not self.quiet
 
     def halt(self, why: Halt = "interrupted") -> None:
         """Stop it: with SIGINT, and with the sandbox if that is not heeded."""

@@ -1,0 +1,51 @@
+"""Runs the benchmarks and prints their rows as a Markdown table."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+from pathlib import Path
+
+from . import cells, chart, density, growth, lifecycle, survival
+from .timing import HEADER
+
+USUAL = (
+    cells.small_cells,
+    cells.heavy_cells,
+    cells.first_cells,
+    lifecycle.leases,
+    lifecycle.cold_starts,
+    lifecycle.files,
+    density.idle,
+    density.throughput,
+    survival.checkpoints,
+    growth.tenfold,
+    density.crowd,
+)
+PARTS = {part.__name__: part for part in (*USUAL, survival.sleepers)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all but sleepers if none")
+    parser.add_argument("--scale", type=float, default=1, help="0.2 takes a fifth of the samples")
+    parser.add_argument("--chart", type=Path, default=Path("docs/latency.png"))
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part named {min(unknown)}")
+    print(
+        f"{os.cpu_count()} cores, Python {platform.python_version()}, load {os.getloadavg()[0]:.1f}"
+    )
+    print(HEADER, flush=True)
+    for part in [PARTS[name] for name in options.parts] or USUAL:
+        rows = []
+        for row in part(options.scale):
+            rows.append(row)
+            print(row.line(), flush=True)
+        if part is cells.small_cells:
+            chart.draw(rows, options.chart)
+
+
+if __name__ == "__main__":
+    main()
