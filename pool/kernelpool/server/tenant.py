@@ -41,7 +41,7 @@ class Tenant:
 
     async def lease_for_one(self, code: str, timeout: float | None) -> AsyncSession:
         """A session for this cell alone, once its arguments have been checked."""
-        return self._adopt(await self._pool._lease_for_one(code, timeout))
+        return self._adopt(await self._pool._lease_for_one(code, timeout, None))
 
     async def fork(self, session: AsyncSession, key: str | None = None) -> AsyncSession:
         return self._adopt(await session._fork(self._scoped(key)))
