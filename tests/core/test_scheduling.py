@@ -76,6 +76,19 @@ async def test_waiters_are_served_in_order_and_a_newcomer_cannot_overtake(make, 
 
 
 @simulated
+async def test_waiter_cancelled_just_after_it_was_chosen_passes_its_place_on(make, backend):
+    pool = make(max_sessions=1)
+    holder = await pool.lease()
+    for turns in range(8):
+        chosen, behind = await queued(pool.run("hang")), await queued(pool.lease())
+        await holder.close()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        chosen.cancel()
+        holder = await behind
+
+
+@simulated
 async def test_wait_for_a_place_is_bounded_in_time(make, backend):
     pool = make(max_sessions=2)
     await pool.lease("a")

@@ -1,9 +1,9 @@
 """Stopping a cell gently: interrupt(), on_timeout="interrupt", cancellation, Ctrl-C, callbacks."""
 
 import asyncio
+import contextlib
 import os
 import signal
-import threading
 
 import pytest
 
@@ -68,23 +68,37 @@ def test_cell_that_ignores_sigint_is_replaced_after_the_grace(gentle):
     assert gentle.files.read("kept") == b"1"
 
 
-def test_ctrl_c_stops_the_cell_and_keeps_the_variables(shared_session):
-    evaluate(shared_session, "x = 3")
-    printed = threading.Event()
-
+@contextlib.contextmanager
+def ctrl_c(when, round_trip):
     def press():
-        printed.wait()
-        shared_session.files.list()  # by now the main thread is back in its wait
+        eventually(when)
+        round_trip()  # a signal that comes just before a thread blocks does not wake it
         os.kill(os.getpid(), signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         in_thread(press)
         with pytest.raises(KeyboardInterrupt):
-            shared_session.run(SLEEP, on_output=lambda _: printed.set())
+            yield
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_stops_the_cell_and_keeps_the_variables(shared_session):
+    evaluate(shared_session, "x = 3")
+    seen = []
+    with ctrl_c(lambda: seen, shared_session.files.list):
+        shared_session.run(SLEEP, on_output=seen.append)
     assert evaluate(shared_session, "x") == 3
+
+
+def test_ctrl_c_gives_up_a_place_in_the_queue(make_pool):
+    pool = make_pool(max_sessions=1, lease_timeout=60)
+    with pool.lease() as holder:
+        with ctrl_c(lambda: pool.stats().waiting, holder.files.list):
+            pool.lease()
+        eventually(lambda: not pool.stats().waiting, seconds=30)
+    assert pool.sessions() == []
 
 
 def fail(output):
