@@ -17,6 +17,7 @@ COMMANDS: list[tuple[str, str]] = [
     ("verify", "verify:verify"),
     ("apparmor", "apparmor:apparmor"),
     ("serve", "serve:serve"),
+    ("mcp", "mcp:mcp"),
     ("ps", "ps:ps"),
     ("prune", "prune:prune"),
 ]

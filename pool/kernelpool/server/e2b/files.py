@@ -1,0 +1,197 @@
+"""`sandbox.files`: contents over /files, and the rest over Connect's JSON protocol."""
+
+import asyncio
+import contextlib
+import errno
+import gzip
+import posixpath
+import re
+import stat
+import tempfile
+import zlib
+from datetime import datetime, timezone
+from typing import IO, Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+from starlette.datastructures import UploadFile
+
+from ...kernel.paths import join, workspace_path
+from ...kernel.transfer import Entry, _os_error
+from ...kernel_image.guest.frames import CHUNK
+from ...session import AsyncSession
+from ...spec import WORKSPACE
+from ...text import encodable
+from ..door import while_connected
+from ..problems import Problem
+from ..reading import read_into
+from ..v1.files import _chunks
+from ..v1.streams import Download
+from .sandboxes import addressed
+
+router = APIRouter()
+
+_RPC = "/filesystem.Filesystem"
+_HOME = re.compile(r"^(/home/user|~)(?=/|\Z)")
+_FOLDER = stat.S_IFDIR | 0o755
+_TYPES = {stat.S_IFDIR: "DIRECTORY", stat.S_IFREG: "FILE", stat.S_IFLNK: "SYMLINK"}
+_REASONS = {2: "No such file or directory", 39: "The destination is a folder that is not empty"}
+
+
+class Place(BaseModel):
+    path: str = ""
+
+
+class Listing(Place):
+    depth: Annotated[int, Field(ge=0)] = 1
+
+
+class Move(BaseModel):
+    source: str
+    destination: str
+
+
+def at_home(path: str) -> str:
+    """E2B's home folder is our workspace."""
+    return _HOME.sub(WORKSPACE, path)
+
+
+def _name(path: str) -> str:
+    return workspace_path(at_home(path))
+
+
+def _full(name: str) -> str:
+    return join(WORKSPACE, name)
+
+
+@router.get("/files")
+async def read(request: Request, path: str) -> Response:
+    session = addressed(request).session
+    with contextlib.ExitStack() as stack:
+        spool = stack.enter_context(tempfile.TemporaryFile())
+        await while_connected(request, read_into(spool, session, at_home(path)))
+        stack.pop_all()
+    return Download(spool, posixpath.basename(path))
+
+
+@router.post("/files")
+async def write(request: Request, path: str | None = None) -> Any:
+    """Bodies pass through temporary files, so a slow client runs down no sandbox's deadline."""
+    session = addressed(request).session
+    async with contextlib.AsyncExitStack() as stack:
+        if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+            form = await stack.enter_async_context(request.form(max_fields=10))
+            parts = [part for part in form.getlist("file") if isinstance(part, UploadFile)]
+            files = [(path or part.filename, part.file) for part in parts]
+        else:
+            spool: Any = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            async for chunk in request.stream():
+                spool.write(chunk)
+            if request.headers.get("content-encoding") == "gzip":
+                packed, spool = spool, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                await _unpack(packed, spool, session)
+            files = [(path, spool)]
+        if not files or not all(name for name, _ in files):
+            raise Problem(400, "Send a body with ?path=, or named multipart files as `file`.")
+        entries = [
+            (Entry(_name(name or ""), stat.S_IFREG | 0o644, file.seek(0, 2)), file)
+            for name, file in files
+        ]
+        session.files._check_size("The upload", sum(entry.size for entry, _ in entries))
+        await session.files._transfer(lambda t: t.store((e, _chunks(f)) for e, f in entries))
+    return [
+        {"name": posixpath.basename(entry.path), "path": _full(entry.path), "type": "file"}
+        for entry, _ in entries
+    ]
+
+
+async def _unpack(packed: IO[bytes], into: IO[bytes], session: AsyncSession) -> None:
+    packed.seek(0)
+    try:
+        with gzip.GzipFile(fileobj=packed, mode="rb") as file:
+            # On a thread: a body of empty members gives no chunk to pause at.
+            while chunk := await asyncio.to_thread(file.read, CHUNK):
+                into.write(chunk)
+                session.files._check_size("What has been unpacked so far", into.tell())
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise Problem(400, f"The body is not gzip: {error}") from None
+
+
+@router.post(f"{_RPC}/Stat")
+async def get_info(request: Request, place: Place) -> Any:
+    return {"entry": _describe(await _stat(addressed(request).session, _name(place.path)))}
+
+
+@router.post(f"{_RPC}/ListDir")
+async def list_folder(request: Request, wanted: Listing) -> Any:
+    name, depth = _name(wanted.path), wanted.depth or 1
+    files = addressed(request).session.files
+    entries, skipped = await files._transfer(lambda transfer: transfer.list(name, deep=depth > 1))
+    if entries and not entries[0].path:
+        raise Problem(400, f"{_full(name)} is not a folder.")
+    if skipped:
+        raise Problem(400, f"{_full(name)} holds too many files to list. Name a folder inside it.")
+    shown = (entry for entry in sorted(entries) if entry.path.count("/") < depth)
+    return {"entries": [_describe(e._replace(path=join(name, e.path))) for e in shown]}
+
+
+@router.post(f"{_RPC}/MakeDir")
+async def make_folder(request: Request, place: Place) -> Any:
+    session, name = addressed(request).session, _name(place.path)
+    with contextlib.suppress(FileNotFoundError):
+        if (await _stat(session, name)).is_dir:
+            raise Problem(409, "The folder is there already.")  # the SDK then returns False
+    try:
+        await session.files._transfer(lambda t: t.store([(Entry(name, _FOLDER, 0), iter(()))]))
+    except NotADirectoryError:
+        raise Problem(400, f"A file is in the way of {_full(name)}.") from None
+    return {"entry": _describe(await _stat(session, name))}
+
+
+@router.post(f"{_RPC}/Remove")
+async def remove(request: Request, place: Place) -> Any:
+    with contextlib.suppress(FileNotFoundError):
+        await addressed(request).session.files.remove(at_home(place.path))
+    return {}
+
+
+@router.post(f"{_RPC}/Move")
+async def rename(request: Request, move: Move) -> Any:
+    sandbox, source, destination = addressed(request), _name(move.source), _name(move.destination)
+    code = await while_connected(request, sandbox.ask("rename", _full(source), _full(destination)))
+    if code is None:
+        raise Problem(400, "The kernel, which renames files, did not answer. Try again.")
+    if code:
+        error = _os_error(code, _REASONS.get(code, "It cannot be moved there"), source)
+        raise error if code == errno.ENOENT else Problem(400, str(error))
+    return {"entry": _describe(await _stat(sandbox.session, destination))}
+
+
+async def _stat(session: AsyncSession, name: str) -> Entry:
+    async def rows(path: str) -> list[Entry]:
+        return (await session.files._transfer(lambda t: t.list(path, deep=False)))[0]
+
+    try:
+        own = await rows(name)
+    except NotADirectoryError:
+        raise FileNotFoundError(errno.ENOENT, _REASONS[2], name) from None
+    if not own or own[0].path:  # a folder gives its contents, and its own row is in its parent
+        parent, base = posixpath.split(name)
+        own = [entry for entry in await rows(parent) if entry.path == base and entry.is_dir]
+    return own[0]._replace(path=name) if own else Entry(name, _FOLDER, 0)
+
+
+def _describe(entry: Entry) -> dict[str, Any]:
+    path = encodable(_full(entry.path))
+    modified = datetime.fromtimestamp((entry.mtime or 0) / 1e9, timezone.utc)
+    return {
+        "name": posixpath.basename(path),
+        "path": path,
+        "type": f"FILE_TYPE_{_TYPES.get(stat.S_IFMT(entry.mode), 'UNSPECIFIED')}",
+        "size": str(entry.size),
+        "mode": entry.mode & 0o777,
+        "permissions": stat.filemode(entry.mode),
+        "owner": "user",
+        "group": "user",
+        "modifiedTime": modified.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+    }

@@ -1,0 +1,160 @@
+"""E2B's sandboxes: each a lease with a time to live, and a token that opens only that one."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import inspect
+import secrets
+from collections.abc import Mapping
+from datetime import datetime, timedelta, timezone
+from typing import Annotated, Any
+
+from pydantic import StringConstraints
+from starlette.requests import HTTPConnection, Request
+
+from ...jupyter.performer import Performer
+from ...kernel import Message
+from ...pool.events import Event
+from ...session import AsyncSession
+from ...session.cell import Cell
+from ...tasks import Tasks
+from ..door import tenant_of
+from ..problems import Problem
+from ..service import Service
+from ..tenant import Tenant
+from . import inside
+
+ID_HEADER = "e2b-sandbox-id"
+SANDBOX_PATHS = (
+    "/execute",
+    "/contexts",
+    "/files",
+    "/health",
+    "/filesystem.Filesystem",
+    "/process.Process",
+)
+
+Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
+Variables = dict[Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")], Text]
+
+_SOURCE = inspect.getsource(inside)
+
+
+def unsupported(what: str, mend: str = "") -> Problem:
+    # Not 404, which the SDK would report as a missing sandbox.
+    return Problem(400, f"kernelpool does not support {what}. {mend}".strip())
+
+
+def call_inside(function: str, *arguments: object, note: str = "") -> Message:
+    """A request to call one of inside.py's functions, which leaves no name, `_` or `In` behind."""
+    load = f"__import__('builtins').exec({_SOURCE!r}, names)"
+    call = f"(lambda names: {load} or names[{function!r}](*{arguments!r}))({{}})"
+    content = Message.execute(note, silent=True).content
+    return Message("execute_request", content | {"user_expressions": {"answer": call}})
+
+
+def answer_of(cell: Cell) -> int | None:
+    """The number that the function returned."""
+    reply: Any = cell.reply
+    try:
+        number = int(reply["user_expressions"]["answer"]["data"]["text/plain"][:12], 0)
+    except (LookupError, TypeError, ValueError):
+        return None
+    return number if 0 <= number < 256 else None
+
+
+class Sandbox:
+    def __init__(self, tenant: Tenant, session: AsyncSession) -> None:
+        self.id = tenant.name_of(session)
+        self.tenant = tenant
+        self.session = session
+        self.template = ""
+        self.idempotency_key: str | None = None
+        self.metadata: dict[str, str] = {}
+        self.envs: dict[str, str] = {}
+        self.started = self.ends = datetime.now(timezone.utc)
+        self.performer = Performer(session, 0)
+        self.turn = asyncio.Lock()  # one call's variables must not reach another's code
+        self.commands: dict[int, tuple[dict[str, Any], Cell]] = {}
+        self.tasks = Tasks()
+        self._timer: asyncio.TimerHandle | None = None
+        self._furnished: str | None = None  # the sandbox that has `envs`
+
+    def end_in(self, seconds: float) -> None:
+        self.stop_clock()
+        self.ends = datetime.now(timezone.utc) + timedelta(seconds=seconds)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.session._end, "closed")
+
+    def stop_clock(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    async def ask(self, function: str, *arguments: object) -> int | None:
+        cell = Cell(call_inside(function, *arguments), self.session._settings.patience, quiet=True)
+        await self.session._request(cell)
+        return answer_of(cell)
+
+    async def set_variables(self, for_one_cell: Mapping[str, str]) -> None:
+        """The sandbox's own are set once in each replacement, so a cell may change them."""
+        if not (self.envs or for_one_cell):
+            return
+        kernel = await self.session._seat.live()
+        lasting = {} if self._furnished == kernel.id else self.envs
+        if lasting or for_one_cell:
+            if await self.ask("set_variables", lasting, dict(for_one_cell)) is None:
+                raise Problem(409, "The kernel did not take the environment variables. Try again.")
+            self._furnished = kernel.id
+
+
+class Sandboxes:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self._live: dict[AsyncSession, Sandbox] = {}
+        self._secret = secrets.token_bytes(32)
+        service.pool._observe(self._on_event)
+
+    async def start(self, tenant: Tenant, seconds: float) -> Sandbox:
+        session = await tenant.lease()
+        self._live[session] = sandbox = Sandbox(tenant, session)
+        sandbox.end_in(seconds)
+        return sandbox
+
+    def of(self, tenant: Tenant) -> list[Sandbox]:
+        return [sandbox for sandbox in self._live.values() if sandbox.tenant is tenant]
+
+    def get(self, tenant: Tenant, id: str) -> Sandbox | None:
+        return next((sandbox for sandbox in self.of(tenant) if sandbox.id == id), None)
+
+    def access_token(self, tenant: Tenant, id: str) -> str:
+        """Derived, not kept: a sandbox that has ended must still answer that it has."""
+        return hmac.new(self._secret, f"{tenant.id}/{id}".encode(), "sha256").hexdigest()
+
+    def tenant_by_access_token(self, connection: HTTPConnection) -> Tenant | None:
+        headers, found = connection.headers, None
+        # The calls on contexts send only the second.
+        offered = headers.get("x-access-token") or headers.get("e2b-traffic-access-token")
+        if offered and connection.scope["path"].startswith(SANDBOX_PATHS):
+            for tenant in self.service.tenants:
+                expected = self.access_token(tenant, headers.get(ID_HEADER, ""))
+                if hmac.compare_digest(expected.encode(), offered.encode()):
+                    found = tenant
+        return found
+
+    def _on_event(self, event: Event) -> None:
+        if event.kind == "lease_end" and event.session in self._live:
+            self._live.pop(event.session).stop_clock()
+
+
+def sandboxes_of(request: Request) -> Sandboxes:
+    sandboxes: Sandboxes = request.app.state.sandboxes
+    return sandboxes
+
+
+def addressed(request: Request) -> Sandbox:
+    """The sandbox that the request's header names."""
+    if not (id := request.headers.get(ID_HEADER)):
+        raise Problem(400, "The header E2b-Sandbox-Id is missing. Use a newer version of the SDK.")
+    if not (sandbox := sandboxes_of(request).get(tenant_of(request), id)):
+        raise Problem(410, "It was killed, timed out, or was idle for too long")
+    return sandbox

@@ -1,0 +1,94 @@
+"""Jupyter Kernel Gateway's API: kernels over REST, and their messages over a websocket."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import Request, Response, WebSocket
+from pydantic import BaseModel
+
+from ..door import Door, new_api, tenant_of, while_connected
+from ..parsing import parse
+from ..problems import Json, Problem
+from ..service import Service
+from .channels import attend
+from .kernels import NAME, Kernels
+
+SPEC = {
+    "name": NAME,
+    "spec": {
+        "argv": [],
+        "env": {},
+        "display_name": "Python 3 (kernelpool)",
+        "language": "python",
+        "interrupt_mode": "message",
+        "metadata": {"debugger": False},
+    },
+    "resources": {},
+}
+
+
+class NewKernel(BaseModel):
+    name: str | None = None
+
+
+def door(service: Service) -> Door:
+    api, kernels = new_api(_render), Kernels(service)
+
+    @api.get("/api")
+    async def about() -> Any:
+        return {"version": version("kernelpool")}
+
+    @api.get("/api/kernelspecs")
+    async def list_specs() -> Any:
+        return {"default": NAME, "kernelspecs": {NAME: SPEC}}
+
+    @api.get("/api/kernelspecs/{name}")
+    async def get_spec(name: str) -> Any:
+        _check_name(name)
+        return SPEC
+
+    @api.get("/api/kernels")
+    async def list_kernels(request: Request) -> Any:
+        return [kernel.model() for kernel in kernels.of(tenant_of(request))]
+
+    @api.post("/api/kernels")
+    async def start(request: Request) -> Response:
+        _check_name(parse(NewKernel, await request.body()).name or NAME)
+        kernel = await while_connected(request, kernels.start(tenant_of(request)))
+        return Json(kernel.model(), 201, {"Location": f"/api/kernels/{kernel.id}"})
+
+    @api.get("/api/kernels/{id}")
+    async def get_kernel(request: Request, id: str) -> Any:
+        return kernels.find(tenant_of(request), id).model()
+
+    @api.delete("/api/kernels/{id}", status_code=204)
+    async def shut_down(request: Request, id: str) -> None:
+        await kernels.find(tenant_of(request), id).bridge.close()
+
+    @api.post("/api/kernels/{id}/interrupt", status_code=204)
+    async def interrupt(request: Request, id: str) -> None:
+        kernels.find(tenant_of(request), id).bridge.interrupt()
+
+    @api.post("/api/kernels/{id}/restart")
+    async def restart(request: Request, id: str) -> Any:
+        kernel = kernels.find(tenant_of(request), id)
+        await kernel.bridge.restart()
+        return kernel.model()
+
+    @api.websocket("/api/kernels/{id}/channels")
+    async def channels(websocket: WebSocket, id: str) -> None:
+        await attend(websocket, kernels.find(tenant_of(websocket), id))
+
+    return Door(app=api, paths=("/api",), token_query="token", render=_render)
+
+
+def _check_name(name: str) -> None:
+    if name not in (NAME, "python"):
+        raise Problem(404, f"There is no kernel spec {name!r:.60}. The only one is {NAME!r}.")
+
+
+def _render(problem: Problem) -> Response:
+    body = {"reason": problem.kind, "message": problem.message}
+    return Json(body, problem.status_code, problem.headers)

@@ -1,0 +1,167 @@
+"""The Model Context Protocol at /mcp. stdio.py serves the same tools to one client."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import weakref
+from collections.abc import AsyncIterator
+
+from mcp import types
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from ...config import check_key
+from ...tasks import settled
+from ...text import one_line
+from ..door import MAX_BODY, Door, tenant_of
+from ..problems import Json, Problem, problem_of
+from ..service import Service
+from .server import Context, Conversation, new_server
+
+CONNECTION_HEADER = "mcp-session-id"
+DAY = 86_400
+
+
+def door(service: Service) -> Door:
+    endpoint = _Endpoint(service)
+    return Door(app=endpoint, paths=("/mcp",), render=_render, lifespan=endpoint.lifespan)
+
+
+class _Endpoint:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        server = new_server(service.pool, _conversation)
+        # A connection outlasts its sandbox, so that its next result can say what was lost.
+        idle = max(2 * (service.settings.idle_timeout or DAY), 1800)
+        # One each, so that a connection's id means nothing under another token.
+        self._managers = {
+            tenant: StreamableHTTPSessionManager(
+                server,
+                json_response=True,  # the SDK's client refuses an event over 1 MiB, such as a plot
+                json_cancel_on_disconnect=True,
+                session_idle_timeout=idle,
+                max_request_body_size=MAX_BODY,
+            )
+            for tenant in service.tenants
+        }
+        self._ends: weakref.WeakValueDictionary[str, asyncio.Event] = weakref.WeakValueDictionary()
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(_end_stream_watcher)
+            for manager in self._managers.values():
+                await stack.enter_async_context(manager.run())
+            yield
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"].rstrip("/") != "/mcp":
+            raise Problem(404, "MCP is served at /mcp, over Streamable HTTP.")
+        request = Request(scope, receive)
+        version = request.headers.get("mcp-protocol-version")
+        if (key := request.query_params.get("session")) is not None:
+            try:
+                check_key(key)
+            except ValueError as error:
+                raise problem_of(error) from None
+        elif version is not None and version not in HANDSHAKE_PROTOCOL_VERSIONS:
+            refusal = await _ask_for_handshake(request, version)
+            await refusal(scope, receive, send)
+            return
+        await (self._listen if request.method == "GET" else self._exchange)(request, send)
+
+    async def _exchange(self, request: Request, send: Send) -> None:
+        tenant, key = tenant_of(request), _connection_key(request)
+        ended = self._ends.setdefault(tenant.id + key, asyncio.Event())
+
+        async def watch(message: Message) -> None:
+            if request.method == "DELETE" and message.get("status") == 200:
+                ended.set()
+                if session := await tenant.get(key):
+                    await session.close()
+            elif message.get("status") == 500 and await _soon(ended):
+                message["status"] = 404  # the SDK's word for a call whose client has signed off
+            await send(message)
+
+        await self._managers[tenant].handle_request(request.scope, request.receive, watch)
+
+    async def _listen(self, request: Request, send: Send) -> None:
+        """The stream that keeps a connection alive. It must not keep the service from stopping."""
+        manager, is_open = self._managers[tenant_of(request)], False
+
+        async def watch(message: Message) -> None:
+            nonlocal is_open
+            is_open = message.get("more_body", message["type"] == "http.response.start")
+            await send(message)
+
+        stream = asyncio.create_task(manager.handle_request(request.scope, request.receive, watch))
+        try:
+            while not await settled(stream, 1):
+                if self._service.draining:
+                    stream.cancel()
+        finally:
+            stream.cancel()
+        if is_open:
+            await send({"type": "http.response.body"})
+        if not stream.cancelled():
+            stream.result()
+
+
+def _end_stream_watcher() -> None:
+    """The SDK's sse-starlette leaves a task that polls for a signal, which uvicorn never gets."""
+    for task in asyncio.all_tasks():
+        if getattr(task.get_coro(), "__name__", "") == "_shutdown_watcher":
+            task.cancel()
+
+
+async def _soon(event: asyncio.Event) -> bool:
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(event.wait(), 1)
+    return event.is_set()
+
+
+def _connection_key(request: Request) -> str:
+    """Keys reach the log, and a connection's id should not."""
+    id = request.headers.get(CONNECTION_HEADER, "")
+    return f"mcp-{hashlib.sha256(id.encode()).hexdigest()[:24]}"
+
+
+def _conversation(context: Context) -> Conversation:
+    request = context.request
+    assert isinstance(request, Request)
+    key = request.query_params.get("session") or _connection_key(request)
+    return lambda: tenant_of(request).lease(key)
+
+
+async def _ask_for_handshake(request: Request, version: str) -> Response:
+    """From 2026-07-28 on, nothing in a request tells one client of a token from another.
+
+    This is the protocol's own way to say so. A client then falls back on `initialize`.
+    """
+    try:
+        id = (await request.json())["id"]
+    except Problem:
+        raise
+    except Exception:
+        id = None
+    error = {
+        "code": types.UNSUPPORTED_PROTOCOL_VERSION,
+        "message": "This protocol version cannot keep conversations apart. Connect with "
+        "`initialize`, or name the conversation in the URL: /mcp?session=KEY.",
+        "data": {"supported": HANDSHAKE_PROTOCOL_VERSIONS, "requested": one_line(version, 40)},
+    }
+    return Json(
+        {"jsonrpc": "2.0", "id": id if type(id) in (str, int) else None, "error": error}, 400
+    )
+
+
+def _render(problem: Problem) -> Response:
+    error = {"code": types.INVALID_REQUEST, "message": problem.message}
+    return Json(
+        {"jsonrpc": "2.0", "id": None, "error": error}, problem.status_code, problem.headers
+    )

@@ -1,0 +1,77 @@
+"""The tools as an MCP server, for either transport."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+
+from ...errors import KernelPoolError
+from ...pool import AsyncPool
+from ...pool.description import describe
+from ...session import AsyncSession
+from ...tasks import Tasks, settled
+from ...text import encodable
+from ..parsing import parse
+from .tools import TOOLS, RunPython, reply
+
+Context = ServerRequestContext[Any, Any]
+Conversation = Callable[[], Awaitable[AsyncSession]]
+
+DESCRIBE_SECONDS = 10.0  # clients give up on a server whose tools take 30 to 60 s to list
+
+
+def new_server(pool: AsyncPool, conversation_of: Callable[[Context], Conversation]) -> Server[Any]:
+    tasks = Tasks()
+    describing: asyncio.Task[str] | None = None
+
+    async def description() -> str:
+        nonlocal describing
+        if not describing or describing.done():
+            describing = tasks.spawn(pool.describe())
+        task = describing
+        if await settled(task, DESCRIBE_SECONDS) and not (task.cancelled() or task.exception()):
+            return task.result()
+        # The image is still being built, or the engine is down, which a call will explain.
+        return describe(pool._settings, {})
+
+    async def list_tools(*_: object) -> types.ListToolsResult:
+        sandbox = await description()
+        return types.ListToolsResult(
+            tools=[
+                tool.declare(name, sandbox if tool is RunPython else None)
+                for name, tool in TOOLS.items()
+            ]
+        )
+
+    async def perform(context: Context, call: types.CallToolRequestParams) -> types.CallToolResult:
+        try:
+            tool = parse(TOOLS[call.name], call.arguments or {})
+            return await tool.perform(await conversation_of(context)())
+        except (KernelPoolError, OSError, ValueError) as error:
+            return reply(encodable(f"{type(error).__name__}: {error}"), failed=True)
+
+    async def call_tool(
+        context: Context, call: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        if call.name not in TOOLS:
+            message = f"No tool is called {call.name!r:.60}. There are {', '.join(TOOLS)}."
+            raise MCPError(types.INVALID_PARAMS, message)
+        # The SDK cancels at every await, and the core expects to be cancelled once.
+        task = tasks.spawn(perform(context, call))
+        try:
+            return await asyncio.shield(task)
+        finally:
+            task.cancel()
+
+    return Server(
+        "kernelpool",
+        version=version("kernelpool"),
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+        get_tool_input_schema=lambda _: None,  # or each call would list the tools first
+    )

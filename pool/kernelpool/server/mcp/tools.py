@@ -1,0 +1,169 @@
+"""The five tools. A class's docstring and fields are what the model reads."""
+
+from __future__ import annotations
+
+import base64
+import codecs
+import inspect
+import io
+import re
+from typing import Annotated, ClassVar, Literal
+
+from mcp import types
+from pydantic import BaseModel, ConfigDict, Field
+
+from ...errors import LimitExceeded
+from ...limits import KIB, MIB, format_size
+from ...session import AsyncSession
+from ...text import count, encodable, one_line
+from ..reading import read_into
+
+MAX_TEXT = 48 * KIB
+MAX_BINARY = 3 * MIB  # as base64, still under the 5 MB that model APIs take for an image
+MAX_IMAGES = 10
+MAX_LISTED = 300
+
+# By the bytes, not by the sandbox's word: a model's API refuses a whole conversation over one
+# mislabelled image.
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
+
+Path = Annotated[str, Field(description="Relative to /workspace.")]
+Encoding = Annotated[Literal["utf-8", "base64"], Field(description="base64 is for binary files.")]
+
+
+def reply(text: str, *images: types.ImageContent, failed: bool = False) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=text), *images], is_error=failed)
+
+
+def _image(data: bytes) -> types.ImageContent | None:
+    for mime, signature in _SIGNATURES.items():
+        if re.match(signature, data) and len(data) <= MAX_BINARY:
+            return types.ImageContent(data=base64.b64encode(data).decode(), mime_type=mime)
+    return None
+
+
+class Tool(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    read_only: ClassVar[bool] = False
+
+    @classmethod
+    def declare(cls, name: str, description: str | None) -> types.Tool:
+        schema = cls.model_json_schema()
+        for part in (schema, *schema["properties"].values()):
+            part.pop("title")
+        schema.pop("description", None)
+        return types.Tool(
+            name=name,
+            description=description or " ".join(inspect.cleandoc(cls.__doc__ or "").split()),
+            input_schema=schema,
+            annotations=types.ToolAnnotations(read_only_hint=cls.read_only, open_world_hint=False),
+        )
+
+    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+        raise NotImplementedError
+
+
+class RunPython(Tool):
+    code: str = Field(description="Python. IPython's !commands and %magics work too.")
+
+    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+        result = await session.run(self.code)
+        images = [found for image in result.images if (found := _image(image.data))][:MAX_IMAGES]
+        text = result.to_text()
+        if missing := len(result.images) - len(images):
+            text += (
+                f"\n[{count(missing, 'image')} not shown. A result holds {MAX_IMAGES}, each a PNG, "
+                f"JPEG, GIF or WebP of up to {format_size(MAX_BINARY)}.]"
+            )
+        return reply(text, *images, failed=not result.ok)
+
+
+class ReadFile(Tool):
+    """Read a file in /workspace: text, or an image to look at. Of a long text only the start is
+    returned."""
+
+    read_only = True
+    path: Path
+    encoding: Encoding = "utf-8"
+
+    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+        file = io.BytesIO()
+        size = await read_into(file, session, self.path, MAX_BINARY)
+        data, what = file.getvalue(), f"{one_line(self.path)} ({format_size(size)})"
+        if self.encoding == "base64":
+            if size > MAX_BINARY:
+                raise LimitExceeded(f"{what} is over {format_size(MAX_BINARY)}. Split it first.")
+            return reply(base64.b64encode(data).decode())
+        if image := _image(data):
+            if size > MAX_BINARY:
+                raise LimitExceeded(f"{what} is over {format_size(MAX_BINARY)}. Scale it down.")
+            return reply(what, image)
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")()
+        try:
+            text = decoder.decode(data[:MAX_TEXT], final=size <= MAX_TEXT)
+        except UnicodeError:
+            text = "\0"
+        if "\0" in text:
+            raise ValueError(
+                f"{what} is binary, or text that is not UTF-8. Open it with run_python, "
+                "or pass encoding='base64'."
+            )
+        if size > MAX_TEXT:
+            text += f"\n[The first {format_size(MAX_TEXT)} of {what}. Use run_python for the rest.]"
+        return reply(text or "(empty file)")
+
+
+class WriteFile(Tool):
+    """Create or replace a file in /workspace, with the folders above it. Code can then open it,
+    or import it if it is a module."""
+
+    path: Path
+    content: str
+    encoding: Encoding = "utf-8"
+
+    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+        data = self.content.encode()
+        if self.encoding == "base64":
+            try:
+                data = base64.b64decode(b"".join(data.split()), validate=True)
+            except ValueError as error:
+                raise ValueError(f"content is not base64: {error}") from None
+        await session.files.write(self.path, data)
+        return reply(f"Wrote {one_line(self.path)} ({format_size(len(data))}).")
+
+
+class ListFiles(Tool):
+    """List the files in /workspace, or under one of its folders, with their sizes."""
+
+    read_only = True
+    path: Path = "."
+
+    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+        files = await session.files.list(self.path)
+        lines = [f"{encodable(f.path)} ({format_size(f.size)})" for f in files[:MAX_LISTED]]
+        if len(files) > MAX_LISTED:
+            lines.append(f"[and {len(files) - MAX_LISTED:,} more; name a folder to see its files]")
+        return reply("\n".join(lines) or "(no files)")
+
+
+class Reset(Tool):
+    """Start again in a fresh sandbox. All variables, imports and files are deleted."""
+
+    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+        await session.reset()
+        return reply("The sandbox is fresh: no variables, imports or files.")
+
+
+TOOLS: dict[str, type[Tool]] = {
+    "run_python": RunPython,
+    "read_file": ReadFile,
+    "write_file": WriteFile,
+    "list_files": ListFiles,
+    "reset": Reset,
+}

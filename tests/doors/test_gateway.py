@@ -1,0 +1,210 @@
+"""AutoGen's executor, a real Jupyter Server in gateway mode, and a bare websocket."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import uuid
+
+import httpx
+import pytest
+from autogen_core import CancellationToken
+from autogen_core.code_executor import CodeBlock
+from autogen_ext.code_executors.docker_jupyter import DockerJupyterCodeExecutor
+from autogen_ext.code_executors.docker_jupyter._jupyter_server import JupyterConnectionInfo
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
+
+from support.server import OTHER_TOKEN, TOKEN, Server
+from support.waiting import eventually
+
+
+def executor(server, folder):
+    address = JupyterConnectionInfo("127.0.0.1", False, server.port, TOKEN)
+    return DockerJupyterCodeExecutor(address, output_dir=folder)
+
+
+async def execute(executor, code):
+    return await executor.execute_code_blocks([CodeBlock(code, "python")], CancellationToken())
+
+
+def channels(port, id, token=TOKEN, **options):
+    url = f"ws://127.0.0.1:{port}/api/kernels/{id}/channels?token={token}"
+    return connect(url, proxy=None, max_size=None, open_timeout=60, close_timeout=1, **options)
+
+
+def send(websocket, kind, channel="shell", **content):
+    header = {"msg_id": uuid.uuid4().hex, "msg_type": kind, "session": "test", "version": "5.3"}
+    empty = {"parent_header": {}, "metadata": {}, "buffers": []}
+    websocket.send(json.dumps({"header": header, "channel": channel, "content": content} | empty))
+    return header["msg_id"]
+
+
+def until(websocket, kind):
+    while (message := json.loads(websocket.recv(60)))["msg_type"] != kind:
+        pass
+    return message["content"]
+
+
+def value(websocket, code):
+    send(websocket, "execute_request", code=code)
+    found = until(websocket, "execute_result")["data"]["text/plain"]
+    until(websocket, "execute_reply")
+    return found
+
+
+@pytest.fixture
+def kernel(server):
+    id = server.http.post("/api/kernels").json()["id"]
+    yield id
+    server.http.delete(f"/api/kernels/{id}")
+
+
+async def test_autogen_runs_a_conversation(server, tmp_path):
+    async with executor(server, tmp_path) as agent:
+        assert (await execute(agent, "x = 6")).exit_code == 0
+        failed = await execute(agent, "x / 0")
+        assert failed.exit_code == 1
+        assert "ZeroDivisionError" in failed.output
+        assert (await execute(agent, "print(x * 7)")).output.split() == ["42"]
+        plot = await execute(agent, "import matplotlib.pyplot as plt; plt.plot([1, 2]);")
+        assert plot.output_files[0].read_bytes().startswith(b"\x89PNG")
+        flood = await execute(agent, "print('\\1' * 10**7, 'end')")  # six bytes each, as JSON
+        assert "bytes cut" in flood.output
+        assert "end" in flood.output
+        assert "Out of memory" in (await execute(agent, "b'x' * 2**30")).output
+        await execute(agent, "x = 1")
+        await agent.restart()
+        assert "NameError" in (await execute(agent, "x")).output
+
+
+async def test_the_deadline_and_the_size_of_the_pool_hold(small_server, tmp_path):
+    async with executor(small_server, tmp_path) as agent:
+        busy = small_server.http.post("/api/kernels", json={})
+        assert (busy.status_code, busy.headers["retry-after"]) == (429, "1")
+        late = await execute(agent, "while True: pass")
+        assert late.exit_code == 1
+        assert "Timeout" in late.output
+        assert (await execute(agent, "1 + 1")).output.endswith("2")
+
+
+@contextlib.contextmanager
+def jupyter_server(gateway, folder):
+    """Its kernels are the gateway's: nothing runs on this side."""
+    places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")
+    env = os.environ | dict.fromkeys(places, str(folder)) | {"JUPYTER_GATEWAY_AUTH_TOKEN": TOKEN}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "jupyter_server", f"--gateway-url={gateway.url}"]
+    command += ["--ip=127.0.0.1", f"--port={port}", "--port-retries=0", "--allow-root"]
+    command += ["--IdentityProvider.token=jupyter", "--ServerApp.terminals_enabled=False"]
+    options = {"headers": {"Authorization": "token jupyter"}, "timeout": 60, "trust_env": False}
+    with (
+        subprocess.Popen(command, env=env, cwd=folder) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", **options) as http,
+    ):
+        try:
+            eventually(lambda: process.poll() is not None or list(folder.glob("jpserver-*.json")))
+            assert process.poll() is None
+            yield http, port
+        finally:
+            process.terminate()
+
+
+def test_jupyter_server_uses_it_as_its_gateway(server, tmp_path):
+    with jupyter_server(server, tmp_path) as (http, port):
+        specs = http.get("/api/kernelspecs").json()["kernelspecs"]
+        assert specs["python3"]["spec"]["display_name"] == "Python 3 (kernelpool)"
+        wanted = {"path": "a.ipynb", "type": "notebook", "kernel": {"name": "python3"}}
+        id = http.post("/api/sessions", json=wanted).json()["kernel"]["id"]
+        with channels(port, id, "jupyter") as websocket:
+            assert value(websocket, "import os; x = 1; os.getuid()") == "10001"
+            assert [model["connections"] for model in http.get("/api/kernels").json()] == [1]
+
+            send(websocket, "execute_request", code="input('who?')", allow_stdin=True)
+            assert until(websocket, "input_request")["prompt"] == "who?"
+            send(websocket, "input_reply", "stdin", value="me")
+            assert until(websocket, "execute_result")["data"]["text/plain"] == "'me'"
+
+            code = "import comm; comm.create_comm(target_name='t', buffers=[b'\\xff']); 5"
+            assert value(websocket, code) == "5"
+
+            send(websocket, "execute_request", code="print(1); import time; time.sleep(50)")
+            until(websocket, "stream")
+            assert http.post(f"/api/kernels/{id}/interrupt").status_code == 204
+            assert until(websocket, "execute_reply")["ename"] == "KeyboardInterrupt"
+            assert value(websocket, "x") == "1"
+
+            assert http.post(f"/api/kernels/{id}/restart").status_code == 200
+            assert value(websocket, "'x' in globals()") == "False"
+        assert http.delete(f"/api/kernels/{id}").status_code == 204
+        assert server.stats().leased == 0
+
+
+def test_a_kernel_is_its_tokens_alone(server, kernel):
+    path = f"/api/kernels/{kernel}"
+    routes = [("GET", ""), ("DELETE", ""), ("POST", "/restart"), ("POST", "/interrupt")]
+    for token, status in ((None, 401), (OTHER_TOKEN, 404)):
+        with server.client(token) as http:
+            assert {http.request(how, path + tail).status_code for how, tail in routes} == {status}
+            listed = http.get("/api/kernels")
+            assert listed.json() == [] if token else listed.status_code == 401
+        with pytest.raises(InvalidStatus, match=str(status)), channels(server.port, kernel, token):
+            pass
+    with (
+        pytest.raises(InvalidStatus, match="403"),
+        channels(server.port, kernel, origin="http://elsewhere.invalid"),
+    ):
+        pass
+    name = server.http.get(path).json()["session"]
+    server.http.put(f"/v1/sessions/{name}/files/note", content=b"hi").raise_for_status()
+    with channels(server.port, kernel) as websocket:
+        assert value(websocket, "open('note').read()") == "'hi'"
+
+
+def test_bad_input_gets_a_cause_and_the_kernel_lives(server, kernel):
+    for body in (b"{", b"[]", b"\xff", b"[" * 10**5, b'{"name": 1}', b'{"name": "ir"}'):
+        reply = server.http.post("/api/kernels", content=body)
+        assert reply.status_code in (400, 404)
+        assert reply.json()["message"]
+    header = '{"header": {"msg_type": "execute_request"}, "channel": %s}'
+    for frame in ("", "{", "[]", "{}", b"\xff", "[" * 10**5, header % '"iopub"', header % "[1]"):
+        with channels(server.port, kernel) as websocket:
+            websocket.send(frame)
+            with pytest.raises(ConnectionClosed) as caught:
+                until(websocket, "never")
+            assert caught.value.rcvd.code == 1007
+            assert caught.value.rcvd.reason
+    with channels(server.port, kernel) as websocket:
+        send(websocket, "execute_request", code=None)
+        assert "needs `code`" in until(websocket, "execute_reply")["evalue"]
+        assert value(websocket, "len('\ud800')") == "1"
+
+
+def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(server, kernel):
+    def connections():
+        return server.http.get(f"/api/kernels/{kernel}").json()["connections"]
+
+    code = "for _ in range(15): display({'text/html': 'x' * 2**20}, raw=True)\n1"
+    with channels(server.port, kernel, max_queue=1), channels(server.port, kernel) as lively:
+        assert connections() == 2
+        for _ in range(5):
+            assert value(lively, code) == "1"
+        eventually(lambda: connections() == 1)
+        assert value(lively, "2") == "2"
+
+
+def test_a_cell_outlives_its_websocket_and_an_idle_kernel_ends(pool_options):
+    with Server(**pool_options | {"idle_timeout": 3, "warm": 0}) as server:
+        id = server.http.post("/api/kernels").json()["id"]
+        with channels(server.port, id) as websocket:
+            send(websocket, "execute_request", code="print(); import time; time.sleep(0.3); x = 1")
+            until(websocket, "stream")
+        with channels(server.port, id) as websocket:
+            assert value(websocket, "x") == "1"
+            last = [json.loads(frame) for frame in websocket][-1]
+            assert last["content"] == {"execution_state": "dead"}
+        assert server.http.get(f"/api/kernels/{id}").status_code == 404
+        assert server.stats().leased == 0

@@ -1,0 +1,258 @@
+"""The official client, on both transports."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import docker
+import httpx2
+import pytest
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+from support.server import OTHER_TOKEN, TOKEN
+from support.waiting import eventually_async
+
+NEWEST = "2026-07-28"
+STDIO = [sys.executable, "-m", "kernelpool", "mcp", "--preload", "none", "--warm", "0"]
+ACCEPT = {"Accept": "application/json, text/event-stream"}
+INITIALIZE = {
+    "jsonrpc": "2.0",
+    "id": 1,
+    "method": "initialize",
+    "params": {
+        "protocolVersion": "2025-06-18",
+        "capabilities": {},
+        "clientInfo": {"name": "test", "version": "1"},
+    },
+}
+SLEEP = "open('started', 'w').close(); import time; time.sleep(50)"
+
+
+@contextlib.asynccontextmanager
+async def connect(server, token=TOKEN, query="", **options):
+    headers = {"Authorization": f"Bearer {token}"}
+    async with httpx2.AsyncClient(headers=headers, timeout=120, trust_env=False) as http:
+        transport = streamable_http_client(f"{server.url}/mcp{query}", http_client=http)
+        async with Client(transport, **options) as client:
+            yield client
+
+
+def spawn(**env):
+    return Client(StdioServerParameters(command=STDIO[0], args=STDIO[1:], env=os.environ | env))
+
+
+async def call(client, tool, failed=False, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert result.is_error == failed, result.content
+    return result.content[0].text
+
+
+def request(tool, id=2, **arguments):
+    params = {"name": tool, "arguments": arguments}
+    return {"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}
+
+
+async def until_started(client):
+    while "started" not in await call(client, "list_files"):
+        await asyncio.sleep(0.02)
+
+
+async def converse(client):
+    tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+    assert list(tools) == ["run_python", "read_file", "write_file", "list_files", "reset"]
+    assert tools["run_python"].input_schema["required"] == ["code"]
+    assert "no network" in tools["run_python"].description
+    await call(client, "write_file", path="data/é.csv", content="a\n1\n2\n")
+    await call(client, "run_python", code="rows = open('data/é.csv').read().split()")
+    assert await call(client, "run_python", code="len(rows)") == "3"
+    assert "ZeroDivisionError" in await call(client, "run_python", failed=True, code="1 / 0")
+    assert await call(client, "read_file", path="/workspace/data/é.csv") == "a\n1\n2\n"
+    assert "data/é.csv" in await call(client, "list_files")
+    await call(client, "reset")
+    assert await call(client, "list_files") == "(no files)"
+    assert "NameError" in await call(client, "run_python", failed=True, code="rows")
+
+
+async def test_a_conversation_over_http(server):
+    async with connect(server) as client:
+        description = await asyncio.to_thread(server.call, server.service.pool.describe)
+        assert (await client.list_tools()).tools[0].description == description
+        assert "pandas" in description
+        assert server.stats().leased == 0
+        await converse(client)
+
+
+async def test_a_conversation_over_stdio():
+    async with spawn() as client:
+        assert client.protocol_version == NEWEST
+        await converse(client)
+
+
+async def test_plots_and_image_files_come_as_images(server):
+    plot = "import matplotlib.pyplot as plt; plt.plot([1, 3, 2]); plt.savefig('plot.jpg')"
+    odd = (
+        "import os, base64\n"
+        "for data in (b'no picture', b'GIF89a' + os.urandom(2**21)):\n"
+        "    display({'image/png': base64.b64encode(data).decode()}, raw=True)"
+    )
+    async with connect(server) as client:
+        _, image = (await client.call_tool("run_python", {"code": plot})).content
+        assert image.mime_type == "image/png"
+        assert base64.b64decode(image.data).startswith(b"\x89PNG")
+        _, image = (await client.call_tool("read_file", {"path": "plot.jpg"})).content
+        assert image.mime_type == "image/jpeg"
+        text, large = (await client.call_tool("run_python", {"code": odd})).content
+        assert "1 image not shown" in text.text
+        assert large.mime_type == "image/gif"
+
+
+async def test_awkward_files_and_arguments_get_a_cause(server):
+    make = (
+        "open('long', 'w').write('a' + 'é' * 10**6); open(b'\\xff', 'w').close()\n"
+        "open('wide', 'w', encoding='utf-16').write('naïve'); open('sparse', 'w').truncate(2**40)"
+    )
+    async with connect(server) as client:
+        await call(client, "run_python", code=make)
+        assert "The first 48 KiB" in await call(client, "read_file", path="long")
+        assert await call(client, "read_file", path="wide") == "naïve"
+        assert "\ufffd" in await call(client, "list_files")
+        await call(client, "write_file", path="bin", content="AP8=", encoding="base64")
+        assert await call(client, "read_file", path="bin", encoding="base64") == "AP8="
+        for tool, arguments, cause in [
+            ("read_file", {"path": "bin"}, "binary"),
+            ("read_file", {"path": "sparse", "encoding": "base64"}, "over 3 MiB"),
+            ("read_file", {"path": "missing"}, "No such file"),
+            ("read_file", {"path": "."}, "Is a directory"),
+            ("read_file", {"path": "../tmp/x"}, "leaves /workspace"),
+            ("write_file", {"path": "x", "content": "?", "encoding": "base64"}, "not base64"),
+            ("run_python", {}, "code: Field required"),
+            ("run_python", {"code": "1", "timeout": 9}, "timeout"),
+        ]:
+            assert cause in await call(client, tool, failed=True, **arguments)
+        with pytest.raises(MCPError, match="No tool is called"):
+            await client.call_tool("shell", {})
+
+
+async def test_connections_of_one_token_share_nothing(server):
+    async with connect(server) as first, connect(server, mode="legacy") as second:
+        await call(first, "run_python", code="secret = 1")
+        assert "NameError" in await call(second, "run_python", failed=True, code="secret")
+        assert await call(first, "run_python", code="secret") == "1"
+
+
+async def test_the_sessionless_protocol_needs_a_named_conversation(server):
+    async with connect(server, mode=NEWEST) as client:
+        with pytest.raises(MCPError, match=r"session=KEY"):
+            await client.call_tool("run_python", {"code": "1"})
+    async with connect(server, query="?session=chat") as client:
+        assert client.protocol_version == NEWEST
+        await call(client, "run_python", code="x = 7")
+    async with connect(server, query="?session=chat", mode="legacy") as client:
+        assert await call(client, "run_python", code="x") == "7"
+    async with connect(server, OTHER_TOKEN, "?session=chat") as client:
+        assert "NameError" in await call(client, "run_python", failed=True, code="x")
+    assert server.http.post("/v1/sessions/chat/run", json={"code": "x"}).json()["value"] == "7"
+    for token in (TOKEN, OTHER_TOKEN):
+        with server.client(token) as http:
+            http.delete("/v1/sessions/chat").raise_for_status()
+
+
+@pytest.mark.parametrize("mode", ["legacy", NEWEST])
+async def test_a_cancelled_call_stops_its_cell_and_keeps_the_variables(server, mode):
+    async with connect(server, query="?session=cancel", mode=mode) as client:
+        running = asyncio.create_task(call(client, "run_python", code=f"x = 1; {SLEEP}; x = 2"))
+        await until_started(client)
+        running.cancel()
+        assert await call(client, "run_python", code="x") == "1"
+    server.http.delete("/v1/sessions/cancel").raise_for_status()
+
+
+async def test_a_connection_is_its_tokens_alone_and_signing_off_ends_its_cell(server):
+    opened = server.http.post("/mcp", json=INITIALIZE, headers=ACCEPT)
+    headers = ACCEPT | {"Mcp-Session-Id": opened.headers["mcp-session-id"]}
+    body = request("run_python", code=SLEEP)
+    running = asyncio.create_task(
+        asyncio.to_thread(server.http.post, "/mcp", json=body, headers=headers)
+    )
+    await eventually_async(lambda: server.stats().leased)
+    with server.client(OTHER_TOKEN) as other:
+        assert other.post("/mcp", json=request("list_files"), headers=headers).status_code == 404
+        assert other.delete("/mcp", headers=headers).status_code == 404
+    assert server.stats().leased == 1
+    assert server.http.delete("/mcp", headers=headers).status_code == 200
+    assert server.stats().leased == 0
+    assert (await running).status_code < 500
+
+
+def test_bad_requests_are_refused(server):
+    with server.client() as anonymous:
+        for method in ("GET", "POST", "DELETE"):
+            assert anonymous.request(method, "/mcp", json=INITIALIZE).status_code == 401
+    json_type = ACCEPT | {"Content-Type": "application/json"}
+    for version in ({}, {"Mcp-Protocol-Version": NEWEST}):
+        for query in ("", "?session=k", "?session=", "/below"):
+            for body in (b"", b"{", b"[]", b"\xff", b"[" * 10**5, b'{"id": NaN}', b'"\\ud800"'):
+                reply = server.http.post(f"/mcp{query}", content=body, headers=json_type | version)
+                assert 400 <= reply.status_code < 500 or reply.status_code == 202
+                assert reply.status_code == 202 or reply.json()["error"]["message"]
+        endless = (b" " * 2**20 for _ in range(17))
+        reply = server.http.post("/mcp", content=endless, headers=json_type | version)
+        assert reply.status_code == 413
+
+
+async def test_a_full_pool_and_a_deadline_are_told_to_the_model(small_server):
+    async with connect(small_server) as first, connect(small_server) as second:
+        assert "3 s" in await call(first, "run_python", failed=True, code="while True: pass")
+        assert "1 of 1 leased" in await call(second, "run_python", failed=True, code="1")
+
+
+def test_stdio_initializes_before_the_pool_is_open_and_leaves_nothing(tmp_path):
+    gate = tmp_path / "gate"
+    gate.mkdir(0o755)
+    setup = "import os, time\nwhile not os.path.exists('/gate/open'): time.sleep(0.05)"
+    command = [*STDIO, "--mounts", f"{gate}:/gate", "--setup", setup]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as process:
+
+        def ask(message):
+            print(json.dumps(message), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())["result"]
+
+        assert ask(INITIALIZE)["serverInfo"]["name"] == "kernelpool"
+        print("not JSON", file=process.stdin)
+        (gate / "open").touch()
+        code = "import os; os.write(1, b'noise')"
+        print(json.dumps(request("run_python", code=code)), file=process.stdin, flush=True)
+        lines = (json.loads(line) for line in process.stdout)
+        text = next(line for line in lines if line.get("id") == 2)["result"]["content"][0]["text"]
+        assert text.startswith("noise")
+        assert containers_with(gate)
+        process.stdin.close()
+        assert list(lines) == []
+    assert process.returncode == 0
+    assert not containers_with(gate)
+
+
+def containers_with(folder):
+    with contextlib.closing(docker.from_env()) as engine:
+        return [found["Id"] for found in engine.api.containers(filters={"volume": str(folder)})]
+
+
+async def test_stdio_without_an_engine_lists_its_tools_and_says_what_is_wrong(tmp_path):
+    async with spawn(DOCKER_HOST=f"unix://{tmp_path}/absent.sock") as client:
+        assert "no network" in (await client.list_tools()).tools[0].description
+        assert "absent.sock" in await call(client, "run_python", failed=True, code="1")
+
+
+def test_a_listening_client_does_not_hold_up_the_services_end(small_server, caplog):
+    opened = small_server.http.post("/mcp", json=INITIALIZE, headers=ACCEPT)
+    headers = ACCEPT | {"Mcp-Session-Id": opened.headers["mcp-session-id"]}
+    with small_server.client(TOKEN) as http, http.stream("GET", "/mcp", headers=headers) as stream:
+        assert stream.status_code == 200
+        small_server.close()
+        stream.read()  # which raises if the stream was cut, and not ended
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
