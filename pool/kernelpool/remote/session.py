@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from ..config import check_code, check_key, check_seconds
+from ..config import check_callback, check_code, check_key, check_seconds
 from ..errors import Closed
 from ..records import Variable
 from ..result import Output, Result
@@ -129,8 +129,7 @@ class AsyncRemoteSession(AsyncSession):
 
 
 def cell_body(code: str, timeout: float | None, on_output: object) -> Body:
-    if on_output is not None and not callable(on_output):
-        raise TypeError(f"on_output must be callable, not {type(on_output).__name__}.")
+    check_callback(on_output)
     seconds = None if timeout is None else check_seconds("timeout", timeout)
     return {"code": check_code(code), "timeout": seconds}
 

@@ -61,7 +61,8 @@ function drawTiles({ stats, stock, memory_limit, cells }) {
   $("cells-note").textContent = cells.length ? `latest median ${duration(cells.at(-1).p50)}` : "none lately";
   $("destroyed").textContent = number(stats.destroyed);
   const ends = Object.entries(stats.ends).sort((a, b) => b[1] - a[1]);
-  $("reasons").textContent = ends.map(([name, n]) => `${number(n)} ${reason(name)[0]}`).join(" · ") || "none yet";
+  const tallies = ends.map(([name, n]) => `${number(n)} ${reason(name)[0]}`.replaceAll(" ", "\u00a0"));
+  $("reasons").textContent = tallies.join(", ") || "none yet";
   $("failure").hidden = !stats.last_failure;
   $("failure").textContent = `Failed starts: ${stats.start_failures}. The last: ${stats.last_failure}`;
 }

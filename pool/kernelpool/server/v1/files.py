@@ -1,8 +1,6 @@
 """A session's files. Bodies pass through a nameless temporary file, so memory stays flat and a
 slow client never runs down the deadline of a transfer with the sandbox."""
 
-import errno
-import os
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -11,11 +9,12 @@ from typing import IO, Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from ...kernel.paths import join, workspace_path
-from ...kernel.transfer import Entry, Transfer
+from ...kernel.transfer import Entry
 from ...kernel_image.guest.frames import CHUNK
 from ...wire import from_segment
 from ..door import while_connected
 from ..problems import Json
+from ..reading import read_into
 from . import schemas
 from .desk import find
 from .schemas import FilePath, Key
@@ -54,19 +53,10 @@ async def list_files(
 @router.get(_ONE, responses=schemas.DOWNLOAD, response_class=Response)
 async def read_file(request: Request, key: Key, path: FilePath) -> Response:
     """A file's bytes, as a download."""
-    name, files = workspace_path(from_segment(path)), (await find(request, key)).files
+    name, session = workspace_path(from_segment(path)), await find(request, key)
     spool = tempfile.TemporaryFile()  # noqa: SIM115
-
-    async def fetch(transfer: Transfer) -> None:
-        entries, _ = await transfer.list(name, deep=False)
-        if len(entries) != 1 or entries[0].path:
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name or ".")
-        files._check_size(name, entries[0].size)
-        spool.truncate(spool.seek(0))  # this may be a second try, with the next sandbox
-        await transfer.fetch([entries[0]._replace(path=name)], lambda *chunk: spool.write(chunk[2]))
-
     try:
-        await while_connected(request, files._transfer(fetch))
+        await while_connected(request, read_into(spool, session, name))
     except BaseException:
         spool.close()
         raise
