@@ -1,7 +1,7 @@
 """Carries connections made inside the sandbox to the host, which decides what becomes of them.
 
 Each side sends a tunnel's bytes as DATA frames, at most TUNNEL_WINDOW of them ahead of the other's
-ACKs; an empty one is the end of its input. Each sends one CLOSE, and then the id is free.
+ACKs; an empty one from the guest ends its input. Each sends one CLOSE, and then the id is free.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ TOOLS_SOCKET = "/tmp/.kernelpool-tools"
 
 
 class _Tunnel:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, service: str, connection: socket.socket) -> None:
+        self.service = service
         self.socket = connection
         self.fd = connection.fileno()
         self.unsent: deque[bytes] = deque()
@@ -57,9 +58,11 @@ class Tunnels:
         self._watch_listeners()
 
     def _watch_listeners(self) -> None:
-        # Past the cap, connections wait in the listener's backlog.
+        # Past the cap, connections wait in the listener's backlog. A quarter is kept for each
+        # service from the other, so that idle keep-alive connections never shut the tools out.
         for service, listener in self._listeners.items():
-            if len(self._open) < self._most:
+            own = sum(tunnel.service == service for tunnel in self._open.values())
+            if len(self._open) < self._most and own < self._most - self._most // 4:
                 self._reactor.watch(listener.fileno(), functools.partial(self._accept, service))
             else:
                 self._reactor.ignore(listener.fileno())
@@ -69,7 +72,7 @@ class Tunnels:
             connection = self._listeners[service].accept()[0]
             connection.setblocking(False)
             id = next(self._ids)
-            self._open[id] = _Tunnel(connection)
+            self._open[id] = _Tunnel(service, connection)
             self._send(frames.encode(frames.OPEN, id, {"service": service}))
             self._watch_listeners()
             self._pump(id)
@@ -110,14 +113,11 @@ class Tunnels:
     def _write(self, id: int, tunnel: _Tunnel) -> None:
         with contextlib.suppress(BlockingIOError):
             while tunnel.unsent:
-                if data := tunnel.unsent[0]:
-                    tunnel.unsent[0] = data[tunnel.socket.send(data) :]
-                    if tunnel.unsent[0]:
-                        continue
-                else:
-                    tunnel.socket.shutdown(socket.SHUT_WR)
-                tunnel.unsent.popleft()
-                self._send(frames.encode(frames.ACK, id))
+                data = tunnel.unsent[0]
+                tunnel.unsent[0] = data[tunnel.socket.send(data) :]
+                if not tunnel.unsent[0]:
+                    tunnel.unsent.popleft()
+                    self._send(frames.encode(frames.ACK, id))
 
     def _read(self, id: int, tunnel: _Tunnel) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -3,17 +3,47 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from ..kernel_image.guest import frames
 from ..kernel_image.guest.frames import Frame, FrameError
 from ..limits import MAX_TUNNELS, TUNNELS_PER_SECOND
 from ..tasks import log
 
+T = TypeVar("T")
+
 Service = Callable[["Tunnel"], Coroutine[Any, Any, None]]
+
+
+class Pace:
+    """A rate. A second's worth may go at once; what is more is held back, not refused."""
+
+    def __init__(self, per_second: float) -> None:
+        self._per_second = per_second
+        self._due = -math.inf
+
+    def delay(self, amount: int = 1) -> float:
+        now = time.monotonic()
+        self._due = max(self._due, now - 1) + amount / self._per_second
+        return max(self._due - now, 0)
+
+
+async def counted(places: asyncio.Semaphore, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """For work on a thread, which cannot be stopped: given up, it keeps its place until it ends."""
+
+    def release(task: asyncio.Task[T]) -> None:
+        places.release()
+        if not task.cancelled():
+            task.exception()  # nobody may be left to take it
+
+    await places.acquire()
+    running = asyncio.get_running_loop().create_task(work())
+    running.add_done_callback(release)
+    return await asyncio.shield(running)
 
 
 class Tunnel:
@@ -36,26 +66,27 @@ class Tunnel:
             await self._readable.wait()
         if not self._unread:
             return b""
-        self._send(frames.encode(frames.ACK, self._id))
+        self._emit(frames.ACK)
         return self._unread.popleft()
 
     async def write(self, data: bytes) -> None:
         for start in range(0, len(data), frames.TUNNEL_CHUNK):
             await self._write(data[start : start + frames.TUNNEL_CHUNK])
 
-    async def write_end(self) -> None:
-        await self._write(b"")
-
     async def _write(self, chunk: bytes) -> None:
         while not self._credit:
             self._writable.clear()
             await self._writable.wait()
         self._credit -= 1
-        self._send(frames.encode(frames.DATA, self._id, body=chunk))
+        self._emit(frames.DATA, chunk)
 
     def close(self) -> None:
+        self._emit(frames.CLOSE)
         self.closed = True
-        self._send(frames.encode(frames.CLOSE, self._id))
+
+    def _emit(self, kind: int, body: bytes = b"") -> None:
+        if not self.closed:  # the guest has forgotten the id, and a service's task may be late
+            self._send(frames.encode(kind, self._id, body=body))
 
     def feed(self, frame: Frame) -> None:
         if self.peer_closed:
@@ -82,7 +113,7 @@ class Tunnels:
         self.services: dict[str, Service] = {}
         self._send = send
         self._open: dict[int, tuple[Tunnel, asyncio.Task[None]]] = {}
-        self._next_start = 0.0
+        self._pace = Pace(TUNNELS_PER_SECOND)
 
     def feed(self, frame: Frame) -> None:
         if frame.kind == frames.OPEN:
@@ -100,10 +131,7 @@ class Tunnels:
             raise FrameError("a frame on a tunnel that is not open")
 
     def _start(self, id: int, name: str) -> None:
-        # A second's worth may start at once. After that they are held back, not refused.
-        now = time.monotonic()
-        self._next_start = max(self._next_start, now - 1) + 1 / TUNNELS_PER_SECOND
-        tunnel, delay = Tunnel(id, self._send), self._next_start - now
+        tunnel, now, delay = Tunnel(id, self._send), time.monotonic(), self._pace.delay()
 
         async def serve() -> None:
             if delay > 0:

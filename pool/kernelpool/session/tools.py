@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import inspect
 import json
 import keyword
+import logging
+import math
+import re
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from ..backends.threads import in_daemon_thread
-from ..kernel.tunnels import Tunnel
+from ..kernel.tunnels import Pace, Tunnel, counted
 from ..limits import MAX_TOOL_CALLS, MAX_TOOL_REQUEST, MAX_TOOL_RESULT, format_size
-from ..tasks import log
+from ..text import shorten
 
 Functions = Mapping[str, Callable[..., Any]]
 Runner = Callable[[Coroutine[Any, Any, bytes]], Awaitable[bytes]]
 
+# Arguments are parsed on the loop that serves every session.
+ARGUMENT_BYTES_PER_SECOND = 4 * MAX_TOOL_REQUEST
+
+_SECRET = re.compile("key|token|secret|pass|pwd|auth|cred|cookie|dsn|conn|ur[il]", re.I)
+
+log = logging.getLogger("kernelpool.tools")
+
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    fixed = _fixed(function)
+    if isinstance(function, functools.partial):  # update_wrapper would bring back what it has set
+        function = functools.partial(function.func, *function.args, **function.keywords)
     try:
         signature = inspect.signature(function)
-    except ValueError:  # some built-in functions have none
+    except (ValueError, NameError):  # a built-in, or a lazy annotation that names nothing
         return inspect.signature(lambda *args, **kwargs: None)
-    fixed = _fixed(function)
     return signature.replace(
         parameters=[p for p in signature.parameters.values() if p.name not in fixed]
     )
@@ -33,8 +46,12 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 def _fixed(function: Callable[..., Any]) -> set[str]:
     """What partial(query, user="ann") has set. A cell may neither see nor replace it."""
-    inner = inspect.unwrap(function, stop=lambda f: isinstance(f, functools.partial))
-    return set(inner.keywords) if isinstance(inner, functools.partial) else set()
+    inner = function
+    if not isinstance(inner, functools.partial):
+        inner = inspect.unwrap(function, stop=lambda f: isinstance(f, functools.partial))
+    if isinstance(inner, functools.partial):
+        return set(inner.keywords) | _fixed(inner.func)
+    return set()
 
 
 def _annotation(annotation: object) -> str | None:
@@ -43,11 +60,13 @@ def _annotation(annotation: object) -> str | None:
     return annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
 
 
-def _default(value: object) -> str | None:
+def _default(parameter: inspect.Parameter) -> str | None:
+    value = parameter.default
     if value is inspect.Parameter.empty:
         return None
-    # The repr of a connection or a client can hold its credentials.
-    return repr(value) if isinstance(value, str | int | float | None) else "..."
+    # The repr of a client can hold its credentials, and `api_key=os.environ[...]` is one.
+    is_plain = isinstance(value, str) and not _SECRET.search(parameter.name)
+    return repr(value) if is_plain or isinstance(value, int | float | None) else "..."
 
 
 def _spec(name: str, function: Callable[..., Any]) -> dict[str, Any]:
@@ -58,7 +77,7 @@ def _spec(name: str, function: Callable[..., Any]) -> dict[str, Any]:
         "doc": inspect.getdoc(getattr(function, "func", function) if undocumented else function),
         "returns": _annotation(signature.return_annotation),
         "parameters": [
-            [p.name, int(p.kind), _default(p.default), _annotation(p.annotation)]
+            [p.name, int(p.kind), _default(p), _annotation(p.annotation)]
             for p in signature.parameters.values()
         ],
     }
@@ -82,26 +101,26 @@ class Toolbox:
         self._runner = runner
 
     async def call(
-        self, name: str, args: list[Any], kwargs: dict[str, Any], done: Callable[[], None]
+        self, name: str, args: list[Any], kwargs: dict[str, Any], threads: asyncio.Semaphore
     ) -> bytes:
-        """The answer, encoded. `done` is called when the function has really ended."""
-        loop = asyncio.get_running_loop()
+        """The answer, encoded. A plain function runs on one of the `threads`."""
+        begin = functools.partial(self._begin, name, args, kwargs)
+        runner: Runner = self._runner or asyncio.get_running_loop().create_task
+        context = self._context.copy()
 
         def work() -> Any:
             try:
-                outcome = self._context.copy().run(self._begin, name, args, kwargs)
+                outcome = context.run(begin)
                 return outcome if inspect.isawaitable(outcome) else _answer(name, outcome)
             except BaseException as error:
                 return _failure(error)
 
-        # A thread cannot be stopped, so a call that is given up still counts until it returns.
-        running = loop.create_task(in_daemon_thread(work))
-        running.add_done_callback(lambda _: done())
-        outcome = await asyncio.shield(running)
+        if inspect.iscoroutinefunction(self._functions.get(name)):
+            return await context.run(runner, _awaited(name, begin))
+        outcome = await counted(threads, lambda: in_daemon_thread(work))
         if isinstance(outcome, bytes):
             return outcome
-        runner: Runner = self._runner or loop.create_task
-        return await self._context.copy().run(runner, _guarded(name, outcome))
+        return await context.run(runner, _awaited(name, lambda: outcome))
 
     def _begin(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if name not in self._functions:
@@ -116,10 +135,13 @@ class Toolbox:
         return function(*args, **kwargs)
 
 
-async def _guarded(name: str, outcome: Awaitable[Any]) -> bytes:
+async def _awaited(name: str, begin: Callable[[], Awaitable[Any]]) -> bytes:
     try:
-        return _answer(name, await outcome)
-    except (Exception, SystemExit) as error:
+        return _answer(name, await begin())
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        # A cancellation may be the tool's own. If it is ours, nobody reads this.
         return _failure(error)
 
 
@@ -143,9 +165,11 @@ def _failure(error: BaseException) -> bytes:
         k for k in type(error).__mro__ if k.__module__ == "builtins" and issubclass(k, Exception)
     )
     base = next(kinds, RuntimeError)
-    return json.dumps(
-        {"error": [type(error).__name__, base.__name__, str(error)[:10_000]]}
-    ).encode()
+    try:
+        message = shorten(str(error), 10_000)
+    except Exception:
+        message = "(its message could not be read)"
+    return json.dumps({"error": [type(error).__name__, base.__name__, message]}).encode()
 
 
 class ToolDesk:
@@ -153,31 +177,41 @@ class ToolDesk:
 
     def __init__(self) -> None:
         self.toolbox = Toolbox({})
-        self._places = asyncio.Semaphore(MAX_TOOL_CALLS)
+        self._calls = asyncio.Semaphore(MAX_TOOL_CALLS)
+        self._threads = asyncio.Semaphore(MAX_TOOL_CALLS)
+        self._pace = Pace(ARGUMENT_BYTES_PER_SECOND)
 
     async def serve(self, tunnel: Tunnel) -> None:
         try:
-            name, args, kwargs = await _request(tunnel)
+            request = await _receive(tunnel)
         except ValueError as error:
             await tunnel.write(_failure(error) + b"\n")
             return
         # The stand-in sends nothing more, so input now means that the cell has stopped waiting.
-        calling = asyncio.ensure_future(self._call(name, args, kwargs))
+        answering = asyncio.ensure_future(self._answer(request, tunnel))
         gone = asyncio.ensure_future(tunnel.read())
         try:
-            await asyncio.wait([calling, gone], return_when=asyncio.FIRST_COMPLETED)
-            if calling.done():
-                await tunnel.write(calling.result() + b"\n")
+            await asyncio.wait([answering, gone], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
         finally:
-            calling.cancel()
+            answering.cancel()
             gone.cancel()
 
-    async def _call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> bytes:
-        await self._places.acquire()
-        return await self.toolbox.call(name, args, kwargs, self._places.release)
+    async def _answer(self, request: bytearray, tunnel: Tunnel) -> None:
+        # Held from the parsing to the answer's last byte, which bounds the memory of both.
+        async with self._calls:
+            await asyncio.sleep(self._pace.delay(len(request)))
+            try:
+                call = _parse(request)
+            except ValueError as error:
+                answer = _failure(error)
+            else:
+                answer = await self.toolbox.call(*call, self._threads)
+            await tunnel.write(answer + b"\n")
 
 
-async def _request(tunnel: Tunnel) -> tuple[str, list[Any], dict[str, Any]]:
+async def _receive(tunnel: Tunnel) -> bytearray:
     data, size = bytearray(), 0
     while len(data) < 8 + size:
         if not (chunk := await tunnel.read()):
@@ -189,10 +223,19 @@ async def _request(tunnel: Tunnel) -> tuple[str, list[Any], dict[str, Any]]:
                 f"The arguments are {format_size(size)}, and a call may have "
                 f"{format_size(MAX_TOOL_REQUEST)}. Send less at a time."
             )
-    try:
-        match json.loads(data[8:]):
+    return data[8:]
+
+
+def _finite(text: str) -> float:
+    """NaN would pass a tool's `if amount > limit`."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"Only JSON can go to a tool, and {number} is not that. Send None.")
+    return number
+
+
+def _parse(request: bytearray) -> tuple[str, list[Any], dict[str, Any]]:
+    with contextlib.suppress(json.JSONDecodeError, UnicodeError, RecursionError):
+        match json.loads(request, parse_float=_finite, parse_constant=_finite):
             case {"name": str(name), "args": list(args), "kwargs": dict(kwargs)}:
                 return name, args, kwargs
-    except RecursionError:
-        pass
     raise ValueError("That is not a call of a tool.")
