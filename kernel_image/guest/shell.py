@@ -156,7 +156,7 @@ class Kernel(IPythonKernel):
         if "kernelpool_tools" in parent["content"]:
             from . import tools
 
-            tools.bind(self.shell, parent["content"]["kernelpool_tools"])
+            tools.bind(parent["content"]["kernelpool_tools"])
         await super().execute_request(stream, ident, parent)
 
     async def do_execute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -153,6 +153,8 @@ class Supervisor:
         try:
             if name == "memory":
                 answer = {"held": self._memory.held()}, b""
+            elif name == "echo":
+                answer = {}, call.body
             elif name == "listen":
                 self._listening, answer = True, ({}, b"")
             elif name in ("list", "read", "abort"):

@@ -136,7 +136,7 @@ class _Importer:
 sys.meta_path.append(_Importer())  # type: ignore[arg-type]
 
 
-def bind(shell: object, specs: list[dict[str, Any]]) -> None:
+def bind(specs: list[dict[str, Any]]) -> None:
     """As a built-in, which outlasts `%reset` and is seen by the workspace's modules too."""
     vars(tools).clear()
     vars(tools).update({spec["name"]: _documented(spec) for spec in specs})

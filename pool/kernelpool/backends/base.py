@@ -48,7 +48,7 @@ class Sandbox(Protocol):
         """Queue bytes for stdin, in order. Never blocks or raises; the caller bounds the queue."""
 
     async def promote(self) -> None:
-        """Called once, when warming is done: give it a full share of contended CPU time."""
+        """Called once, when it is warm or awaited: give it a full share of contended CPU time."""
 
     async def destroy(self) -> Ending:
         """End it and remove it, within a bounded time. Called once; never raises.

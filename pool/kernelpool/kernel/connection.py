@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from ..backends.base import Ending, Sandbox
 from ..errors import LimitExceeded
 from ..kernel_image.guest import frames
 from ..kernel_image.guest.frames import Frame, FrameError
-from ..limits import Limits, format_size
+from ..limits import MIB, Limits, format_size
 from ..tasks import log, resolve, settled
 from ..text import encodable, one_line
 from .exchange import Exchange, Message, max_body
@@ -20,6 +21,7 @@ from .tunnels import Tunnels
 
 HEARTBEAT_SECONDS = 5
 STOP_SECONDS = 2.0
+MAX_UNREAD = 32 * MIB  # four times what all tunnels' windows hold
 
 Cause = Literal[
     # Told by the supervisor, which still answers:
@@ -64,6 +66,7 @@ class Kernel:
         self.refusals: dict[str, None] = {}  # the proxy's, for the next result
         self._sandbox = sandbox
         self._last_id = 0
+        self._unproven = self._since_secret = 0  # bytes sent to tunnels
         self._request: tuple[int, Exchange, Callable[[], None]] | None = None
         self._quiet = False
         self._listener: Callable[[Message], None] | None = None
@@ -126,8 +129,23 @@ class Kernel:
         return answer
 
     def _to_tunnel(self, frame: bytes) -> None:
-        if self.answers:
-            self._sandbox.write(frame)
+        """A guest that forged its ACKs and read nothing would have these queue without end. So now
+        and then it must repeat a secret that comes after them."""
+        if not self.answers:
+            return
+        self._sandbox.write(frame)
+        self._unproven += (size := len(frame) + 256)
+        self._since_secret += size
+        if self._unproven > MAX_UNREAD:
+            self.condemn(Death("protocol", detail="it asked for more than it read"))
+        elif self._since_secret >= MIB:
+            secret, covered, self._since_secret = secrets.token_bytes(8), self._since_secret, 0
+
+            def check(answer: asyncio.Future[Frame | None]) -> None:
+                if (echo := answer.result()) and echo.body == secret:
+                    self._unproven -= covered
+
+            self.call("echo", secret).add_done_callback(check)
 
     def next_id(self) -> int:
         self._last_id = self._last_id % (2**32 - 1) + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import importlib.resources
 import json
@@ -89,10 +90,22 @@ def _config(settings: Settings, remote: bool) -> Config:
     )
 
 
-async def start_kernel(backend: Backend, settings: Settings, remote: bool) -> Kernel:
-    """A kernel that is ready for a lease. Failing or cancelled, this leaves no sandbox."""
+async def start_kernel(
+    backend: Backend, settings: Settings, remote: bool, needed: asyncio.Event
+) -> Kernel:
+    """A kernel that is ready for a lease. Failing or cancelled, this leaves no sandbox.
+
+    It warms with a low share of the CPU, unless and until somebody is waiting: `needed`.
+    """
     sandbox = await backend.start()
     kernel = Kernel(sandbox, settings.limits)
+    waiting = asyncio.ensure_future(needed.wait())
+
+    async def promote() -> None:
+        await asyncio.wait([waiting])
+        await sandbox.promote()
+
+    promotion = asyncio.ensure_future(promote())
     try:
         sandbox.write(_packet(guest_sources()) + _packet(_config(settings, remote)))
         if remote:
@@ -104,8 +117,12 @@ async def start_kernel(backend: Backend, settings: Settings, remote: bool) -> Ke
         await _preload(kernel, settings)
         await _set_up(kernel, settings)
         kernel.refusals.clear()
-        await sandbox.promote()
+        waiting.cancel()
+        await promotion
     except BaseException:
+        waiting.cancel()
+        promotion.cancel()
+        promotion.add_done_callback(lambda done: done.cancelled() or done.exception())
         await kernel.destroy()
         raise
     return kernel

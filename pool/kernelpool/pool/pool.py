@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from ..backends import create_backend
 from ..backends.base import Engine
 from ..config import Options, Settings, check_callback, check_code, check_key, check_seconds
 from ..errors import BackendError, Closed
-from ..kernel import COMMAND, Message, start_kernel
+from ..kernel import COMMAND, Kernel, Message, start_kernel
 from ..mounts import check_mounts
 from ..records import Stats
 from ..result import Result
@@ -240,7 +239,10 @@ class AsyncPool:
             if store := Store(settings) if settings.store else None:
                 await in_thread(store.open)
             self._engine = engine = await backend.open(self._spec)
-            start = functools.partial(start_kernel, backend, settings, engine.remote)
+
+            async def start() -> Kernel:
+                return await start_kernel(backend, settings, engine.remote, self._stock.needed)
+
             self._stock = Stock(start, settings.warm, engine.cpus, self._tasks, self._observers)
             places = settings.max_sessions or max(engine.memory * 2 // settings.limits.memory, 1)
             self._leases = leases = Leases(

@@ -33,6 +33,7 @@ class Stock:
         self.warm = warm
         self.ready: deque[Kernel] = deque()
         self.starting: set[asyncio.Task[Kernel]] = set()
+        self.needed = asyncio.Event()  # set while somebody waits for a sandbox
         self.started = 0
         self.failures = 0
         self.last_failure: KernelPoolError | None = None
@@ -124,6 +125,7 @@ class Stock:
                 task = self._tasks.spawn(self._start())
                 task.add_done_callback(self._on_started)
                 self.starting.add(task)
+        (self.needed.set if self._waiters else self.needed.clear)()
         resolve(self._changed, None)
         self._changed = self._loop.create_future()
 

@@ -21,7 +21,7 @@ from ..kernel_image.guest.frames import CHUNK
 from ..limits import MIB
 from ..text import one_line, strict
 from .blob import Blob, Span
-from .history import Past
+from .history import MAX_BYTES, Past
 from .spool import Held
 
 VERSION = 1
@@ -133,6 +133,7 @@ def _read(file: BinaryIO) -> State:
         raise _Unreadable("is cut short: it ends inside its header.")
     digest, blob = hashlib.sha256(first + line), Blob()
     try:
+        _check_bulk(line)
         state, size = _parse(json.loads(line), blob)
     except (ValueError, TypeError, LookupError, RecursionError):
         raise _Unreadable("is corrupt: its header is malformed.") from None
@@ -145,6 +146,15 @@ def _read(file: BinaryIO) -> State:
     if ending != digest.digest():
         raise _Unreadable("is corrupt: its checksum does not match.")
     return state
+
+
+def _check_bulk(line: bytes) -> None:
+    """Parsed, "[[],[],…" takes thirty times its size. No history has this many values."""
+    bare = line.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if bare.count(b'"') > MAX_BYTES:
+        raise ValueError
+    if sum(map(len, bare.split(b'"')[::2])) > 2 * MAX_BYTES:  # what lies outside the strings
+        raise ValueError
 
 
 def _natural(value: object) -> int:

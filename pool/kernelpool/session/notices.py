@@ -204,6 +204,8 @@ SHELL_FAILURE = re.compile(r"^(?:ERROR|[\w/.-]{2,20}): ", re.MULTILINE)
 def wall(error: CellError | None, printed: str, settings: Settings) -> str | None:
     """The explanation for an error that one of the walls caused. `printed` is what a shell said."""
     text = f"{error.name}: {error.value[:2000]}" if error else printed[-2000:]
+    if error and "<_kernelpool.tools>" in error.traceback:
+        return None  # it was raised on the host, where the walls are not
     limits, hosts = settings.limits, listing(list(settings.allow_hosts), 20)
     if hosts and _NO_NETWORK.search(text) and "No matching distribution" not in text:
         return (
