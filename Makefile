@@ -4,10 +4,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test lint bench soak fuzz test-cgroup2 test-tools
+.PHONY: help demo test lint bench soak fuzz test-cgroup2 test-kubernetes test-tools
 
 help:  ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
 
 demo: .venv/.package  ## Run the demo
 	@$(BIN)/python scripts/ensure-engine
@@ -41,6 +41,9 @@ fuzz: .venv/.dev  ## Fuzz what the host reads from a sandbox
 
 test-cgroup2: .venv/.dev  ## Run the tests of the limits on cgroup v2
 	tests/slow/cgroup2/run
+
+test-kubernetes: .venv/.dev  ## Run the tests on a one-node cluster, as root
+	tests/slow/kubernetes/run
 
 test-tools: .venv/.dev
 	scripts/install-test-tools

@@ -106,7 +106,7 @@ def test_conversation_under_gvisor_goes_on_after_an_oom(make_pool):
 def test_crun_runs_a_kernel_and_tells_an_oom():
     assert shutil.which("crun"), "crun is missing: apt-get install crun"
     # It refuses a host that has both versions of cgroups mounted.
-    one_version = "umount /sys/fs/cgroup/unified 2>/dev/null || true"
+    one_version = "[ ! -d /sys/fs/cgroup/unified ] || mount -t tmpfs tmpfs /sys/fs/cgroup/unified"
     options = ("--runtime", "crun", "--memory", "256m")
     done = in_mount_namespace(one_version, *options, "-c", f"print(6 * 7)\n{BLOW_UP}")
     assert (done.returncode, done.stdout) == (137, "42\n"), done.stderr
@@ -194,7 +194,7 @@ async def test_killed_keeper_is_made_up_for_by_the_owner(open_backend):
     assert await ask(sandbox, "1") == 1
     assert sandbox.id not in await rig.backend.sweep()
     assert (await rig.destroy(sandbox)).engine_lost
-    assert traces(sandbox.id) == []
+    wait_until(lambda: not traces(sandbox.id), "init to reap the sandbox")
 
 
 async def test_sweep_takes_only_what_has_neither_owner_nor_keeper(
@@ -230,7 +230,7 @@ async def test_mount_points_are_not_made_in_the_shared_image(
     sandbox = await (await open_backend(mounts=mounts, runtime=runtime)).start()
     read = f"[open(path + '/file').read() for path in {list(mounts.values())}]"
     assert await ask(sandbox, read) == ["a", "b"]
-    assert await ask(sandbox, "subprocess.call(['/bin/sh', '-c', 'ls /etc/passwd >&2'])") == 0
+    assert await ask(sandbox, "subprocess.call(['/bin/sh', '-c', 'cat /etc/passwd >&2'])") == 0
     for path in ("/x", "/new/x", "/usr/local/x", "/workspace/../etc/x"):
         assert await ask(sandbox, f"open({path!r}, 'w')") in ("EROFS", "EACCES")
     assert not any((folders.find(image) / path[1:]).exists() for path in mounts.values())

@@ -21,6 +21,10 @@ def create_backend(name: str) -> Backend:
         from .docker import DockerBackend
 
         return DockerBackend()
+    if name == "kubernetes":
+        from .kubernetes import create
+
+        return create()
     raise ValueError(
         f"backend={name!r} is not known. Use 'auto', 'docker', 'podman', 'oci' or 'kubernetes'."
     )

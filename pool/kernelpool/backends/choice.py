@@ -63,25 +63,31 @@ def embedded() -> Backend:
     return OciBackend()
 
 
-async def _first_usable(owner: str) -> Backend:
+async def reach_engine(owner: str = "") -> tuple[DockerBackend, Endpoint] | None:
+    """Docker, or else Podman; None if neither is there. One that is named or unwell is an error."""
     searches: list[Callable[[], Endpoint]] = [find_endpoint, find_podman]
     if os.environ.get("CONTAINER_HOST", "").strip() and not find_endpoint().named:
         searches = [find_podman]
     for search in searches:
         backend = DockerBackend(search, owner)
         try:
-            endpoint = await backend.reach()
+            return backend, await backend.reach()
         except BackendError as error:
             if search().named:
                 raise
             if not _absent(error):
                 # It is there, so it is most likely the one that the user expects.
                 raise BackendError(f"{error} To do without it, set backend='oci'.") from error
-        else:
-            fell_back = search is not searches[0]
-            why = "Docker is not running. " * fell_back
-            _say(f"{why}Using {endpoint.product} at {endpoint.url}.", fell_back)
-            return backend
+    return None
+
+
+async def _first_usable(owner: str) -> Backend:
+    if found := await reach_engine(owner):
+        backend, endpoint = found
+        fell_back = not endpoint.named and endpoint.url != find_endpoint().url
+        why = "Docker is not running. " * fell_back
+        _say(f"{why}Using {endpoint.product} at {endpoint.url}.", fell_back)
+        return backend
 
     mends = "Start or install Docker, or Podman's service"
     if sys.platform == "linux":

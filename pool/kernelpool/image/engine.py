@@ -40,7 +40,8 @@ def image_id(client: docker.APIClient, name: str) -> str | None:
 def machine(client: docker.APIClient) -> str:
     """The engine's processor, as uname names it."""
     with _translated("describe itself"):
-        return str(client.info()["Architecture"])
+        name = str(client.info()["Architecture"])
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)  # Podman uses Go's names
 
 
 def pull(client: docker.APIClient, name: str, report: Callable[[str], None]) -> str:

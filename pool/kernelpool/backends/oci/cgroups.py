@@ -58,7 +58,8 @@ class Cgroups:
     def folders(self, name: str) -> list[str]:
         """Every cgroup that a runtime may make for a sandbox."""
         if self.version == "v1":
-            return [str(each / name) for each in ROOT.iterdir() if not each.is_symlink()]
+            mounted = (file.parent for file in ROOT.glob("*/cgroup.procs"))
+            return [str(each / name) for each in mounted if not each.is_symlink()]
         return [] if self.version == "none" else [str(self._folder(name, ""))]
 
     def oom_file(self, name: str) -> str | None:

@@ -1,0 +1,154 @@
+"""Podman through its Docker-compatible socket: Docker's walls, despite what that API ignores."""
+
+from __future__ import annotations
+
+import os
+
+import pytest
+
+from kernelpool import Limits
+from kernelpool.backends import create_backend
+from kernelpool.backends.docker import sweep
+from kernelpool.backends.docker.api import Api
+from kernelpool.errors import BackendError
+from kernelpool.verify import verify
+from support.daemons import Podman, wait_until
+
+from . import test_walls as walls
+from .probe import ask, read_exactly
+from .test_lifecycle import alive, owner
+from .test_walls import (  # noqa: F401  (pytest runs them here, with this file's fixtures)
+    test_crash_leaves_no_core_dump,
+    test_mount_leaves_out_the_mounts_beneath_it,
+    test_only_everyday_sockets_can_be_made,
+    test_seccomp_denies_what_is_not_listed,
+)
+
+
+@pytest.fixture(scope="module")
+def podman(image):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("https_proxy", "http://secret@proxy.invalid")
+        service = Podman().__enter__()
+    try:
+        service.load(image)
+        yield service
+    finally:
+        service.__exit__()
+
+
+@pytest.fixture(autouse=True)
+def daemon(podman, monkeypatch):
+    monkeypatch.setenv("CONTAINER_HOST", podman.url)
+    yield podman
+    wait_until(lambda: not podman.containers(), "the test's containers to go")
+
+
+@pytest.fixture
+def backend_name():
+    return "podman"
+
+
+def test_verify_finds_every_wall(pool_options):
+    limits = Limits(memory="256m", cpus=0.5, pids=32, open_files=64)
+    report = verify(pool_options | {"backend": "podman", "limits": limits})
+    assert report.ok, report
+    assert report.host["engine"].startswith("Podman")
+
+
+async def test_only_the_three_tmpfs_can_be_written(daemon, open_backend):
+    await walls.test_only_the_three_tmpfs_can_be_written_and_each_has_its_cap(
+        daemon, open_backend, None
+    )
+    sandbox = await (await open_backend()).start()
+    for folder in ("/run", "/var/tmp"):
+        assert await ask(sandbox, f"open('{folder}/new', 'w')") == "EACCES"
+
+
+async def test_mount_is_read_only(daemon, open_backend, tmp_path):
+    await walls.test_mount_is_read_only(daemon, open_backend, tmp_path, None)
+
+
+async def test_proxy_of_the_service_stays_outside(open_backend):
+    assert "secret" not in await ask(await (await open_backend()).start(), "repr(os.environ)")
+
+
+async def test_bytes_that_are_the_detach_keys_pass_like_any_others(open_backend):
+    sandbox = await (await open_backend(command=("cat",))).start()
+    for data in (b"\x10", b"\x11", b"\x10\x11"):
+        sandbox.write(data)
+        assert await read_exactly(sandbox, len(data)) == data
+
+
+async def test_ending_has_the_exit_code_and_the_last_words(open_backend):
+    rig = await open_backend(command=("sh", "-c", "read line; echo last >&2; exit 3"))
+    sandbox = await rig.start()
+    sandbox.write(b"\n")
+    assert await sandbox.read() == b""
+    ending = await rig.destroy(sandbox)
+    assert (ending.exit_code, ending.stderr, ending.engine_lost) == (3, "last\n", False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"runtime": "runsc"}, "with runc, not runsc.*containers.conf"),
+        ({"mounts": {"/srv/a,rw": "/data"}}, "comma"),
+        ({"command": ("python2",)}, "has no `python2` on its PATH"),
+    ],
+)
+async def test_what_it_would_ignore_or_misread_is_refused(open_backend, settings, words):
+    with pytest.raises(BackendError, match=words):
+        await (await open_backend(**settings)).start()
+
+
+@pytest.mark.parametrize(
+    ("facts", "missing"),
+    [
+        ({"cgroupVersion": "v1"}, "cpu, memory, processes, swap"),
+        ({"cgroupManager": "cgroupfs"}, "cpu, memory, processes, swap"),
+        ({"cgroupControllers": ["memory", "pids"]}, "cpu"),
+    ],
+)
+async def test_limits_that_a_rootless_service_would_drop_are_refused(
+    open_backend, monkeypatch, facts, missing
+):
+    real = Api.podman_info
+
+    async def rootless(api):
+        info = await real(api)
+        info["host"] |= {"cgroupVersion": "v2", "cgroupManager": "systemd"} | facts
+        info["host"]["security"]["rootless"] = True
+        return info
+
+    monkeypatch.setattr(Api, "podman_info", rootless)
+    with pytest.raises(BackendError, match=rf"cannot apply these walls: {missing}\."):
+        await open_backend()
+
+
+def test_sandbox_follows_an_owner_that_is_killed(daemon, image):
+    with owner(image, "forks", "podman") as process:
+        assert [alive(process)] == daemon.containers()
+        process.kill()
+        wait_until(lambda: not daemon.containers(), "the sandbox to follow its owner", 30)
+
+
+async def test_sweep_takes_what_was_never_started(daemon, open_backend, image, monkeypatch):
+    with owner(image, "dies before start", "podman") as process:
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    [orphan] = daemon.containers()
+    live = await (await open_backend()).start()
+    sweeper = create_backend("podman")
+    assert await sweeper.sweep() == []
+    monkeypatch.setattr(sweep, "GRACE_SECONDS", -5)
+    assert await sweeper.sweep() == [orphan]
+    await sweeper.close()
+    assert daemon.containers() == [live.id]
+
+
+def test_auto_takes_it_when_it_is_named_or_stands_in_for_docker(daemon, make_pool, monkeypatch):
+    monkeypatch.delenv("DOCKER_HOST", raising=False)
+    assert make_pool(warm=0).stats().backend == "podman"
+    monkeypatch.delenv("CONTAINER_HOST")
+    daemon.use(monkeypatch)
+    assert make_pool(warm=0, backend="podman").stats().backend == "podman"
