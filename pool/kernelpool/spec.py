@@ -14,7 +14,8 @@ LABEL = "kernelpool"
 
 #: The walls that an engine may be unable to apply, by the names that `waive` takes.
 WAIVABLE = frozenset(
-    {"seccomp", "memory", "swap", "cpu", "processes", "disk", "noexec", "network-policy"}
+    {"seccomp", "memory", "swap", "cpu", "processes"}
+    | {"disk", "noexec", "network", "network-policy"}  # only a cluster lacks these
 )
 
 

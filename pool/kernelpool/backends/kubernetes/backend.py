@@ -1,0 +1,167 @@
+"""The Backend protocol on a Kubernetes cluster."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import secrets
+from contextlib import suppress
+
+from ...errors import BackendError
+from ...spec import LABEL, Spec
+from ...tasks import Tasks, log
+from ..base import Engine, Sandbox
+from . import walls
+from .anchor import Anchor
+from .api import Api
+from .credentials import load_credentials
+from .pod import Pod
+from .proof import policy_gap
+from .watch import Watch
+
+# A namespace's user cannot see how large the cluster is, and that changes anyway.
+DEFAULT_SESSIONS = 100
+_CPUS = 8
+_STRAY_SECONDS = 2
+
+
+class KubernetesBackend:
+    # Set by `open`.
+    _spec: Spec
+    _watch: Watch
+
+    def __init__(self) -> None:
+        self._owner = secrets.token_hex(8)
+        self._api: Api | None = None
+        self._anchor: Anchor | None = None
+        self._gaps: dict[str, str] = {}  # the missing walls that are not a single node's
+        self._strays: set[str] = set()
+        self._removals = Tasks()
+        self._chores: list[asyncio.Task[None]] = []
+
+    async def open(self, spec: Spec) -> Engine:
+        _check(spec)
+        self._spec = spec
+        api = await self._connect(spec.namespace)
+        version = (await api.call("GET", "/version")).get("gitVersion")
+        self._watch = Watch(api, f"{LABEL}={self._owner}")
+        await self._watch.catch_up()
+        self._anchor = Anchor(api, {LABEL: self._owner}, walls.pod_spec(spec))
+        chores = (self._watch.run(), self._anchor.keep(), self._delete_strays(api))
+        self._chores = [asyncio.ensure_future(chore) for chore in chores]
+
+        # A trial, so that one refusal names all that is missing.
+        trial, gaps = await self._confined()
+        await self._remove(trial)
+        self._gaps = walls.foreseen_gaps(spec) | await self._policy_gaps()
+        walls.require(gaps | self._gaps, spec)
+        facts = {
+            "engine": f"Kubernetes {version}",
+            "namespace": api.namespace,
+            "runtime": spec.runtime or "the cluster's default",
+            "network policy": self._gaps.get("network-policy", "enforced"),
+            "file count": "bounded only by the memory limit",
+            "image": str(spec.image),
+        }
+        memory = spec.limits.memory * DEFAULT_SESSIONS // 2
+        cpus = max(_CPUS, math.ceil(2 * spec.limits.cpus))
+        return Engine("kubernetes", memory, cpus, remote=True, facts=facts)
+
+    async def start(self) -> Sandbox:
+        pod, gaps = await self._confined()
+        try:
+            walls.require(gaps | self._gaps, self._spec)
+        except BackendError:
+            await self._remove(pod)
+            raise
+        return pod
+
+    async def sweep(self) -> list[str]:
+        """The cluster does this too, a minute after an owner's death, by way of the Anchor."""
+        api = await self._connect()
+        live = ",".join(f"status.phase!={phase}" for phase in ("Pending", "Running", "Unknown"))
+        query = {"labelSelector": f"{LABEL},{walls.ROLE}", "fieldSelector": live}
+        ended = (await api.call("GET", api.pods, query)).get("items") or ()
+        names = [pod["metadata"]["name"] for pod in ended]
+        return [name for name in names if await api.delete(api.pods, name)]
+
+    async def close(self) -> None:
+        await self._removals.wait()
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        if self._anchor:
+            with suppress(BackendError):  # it expires by itself
+                await self._anchor.release()
+        if self._api:
+            await self._api.close()
+
+    async def _connect(self, namespace: str | None = None) -> Api:
+        if not self._api:
+            self._api = Api(await load_credentials(), namespace)
+        return self._api
+
+    async def _launch(self, role: str, order: bytes) -> Pod:
+        assert self._api and self._anchor
+        metadata = {
+            "labels": {LABEL: self._owner, walls.ROLE: role},
+            "ownerReferences": [await self._anchor.reference()],
+        }
+        pod = Pod(self._api, self._watch, self._strays)
+        try:
+            await pod.start(metadata, walls.pod_spec(self._spec), order)
+        except BaseException:
+            if pod.status.deleted:  # as it is at once, if someone has deleted its Job
+                self._anchor.doubt()
+            await self._remove(pod)
+            raise
+        return pod
+
+    async def _confined(self) -> tuple[Pod, dict[str, str]]:
+        pod = await self._launch("sandbox", walls.confinement(self._spec))
+        try:
+            return pod, walls.reported_gaps(await pod.answer())
+        except BaseException:
+            await self._remove(pod)
+            raise
+
+    async def _policy_gaps(self) -> dict[str, str]:
+        pods = []
+
+        async def launch(role: str, order: bytes) -> Pod:
+            pods.append(await self._launch(role, order))
+            return pods[-1]
+
+        try:
+            gap = await policy_gap(launch)
+        finally:
+            await self._remove(*pods)
+        return {"network-policy": gap} if gap else {}
+
+    async def _remove(self, *pods: Pod) -> None:
+        """It goes on if the caller is cancelled."""
+        if pods:
+            await asyncio.wait([self._removals.spawn(pod.destroy()) for pod in pods])
+
+    async def _delete_strays(self, api: Api) -> None:
+        while True:
+            await asyncio.sleep(_STRAY_SECONDS)
+            try:
+                for name in list(self._strays):
+                    await api.delete(api.pods, name)
+                    self._strays.discard(name)
+            except BackendError as error:
+                log.debug("Some pods are not deleted yet: %s", error)
+
+
+def _check(spec: Spec) -> None:
+    if not spec.image:
+        raise BackendError(
+            "A cluster needs an image that its nodes can pull. Run `kernelpool image build "
+            "--tag REGISTRY/NAME --push`, and set image to what it prints."
+        )
+    if spec.mounts:
+        raise BackendError(
+            "mounts cannot be used with a cluster: its nodes do not have these folders. "
+            "Upload the files instead, or put them into the image."
+        )
