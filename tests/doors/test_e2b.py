@@ -211,7 +211,9 @@ async def test_the_async_client(pointed):
     assert not await sandbox.is_running()
 
 
-def test_what_is_not_supported_says_so(sandbox):
+def test_what_is_not_supported_says_so(sandbox, server):
+    for path in ("/volumes", "/secrets", "/v3/templates"):
+        assert "does not support" in server.http.post(path).json()["message"]
     (context,) = sandbox.list_code_contexts()
     assert sandbox.run_code("1", context=context).text == "1"
     for call in [

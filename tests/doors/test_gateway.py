@@ -90,6 +90,11 @@ async def test_the_deadline_and_the_size_of_the_pool_hold(small_server, tmp_path
         assert (await execute(agent, "1 + 1")).output.endswith("2")
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
 def jupyter_server(gateway, folder):
     """Its kernels are the gateway's: nothing runs on this side."""
@@ -106,7 +111,7 @@ def jupyter_server(gateway, folder):
         httpx.Client(base_url=f"http://127.0.0.1:{port}", **options) as http,
     ):
         try:
-            eventually(lambda: process.poll() is not None or list(folder.glob("jpserver-*.json")))
+            eventually(lambda: process.poll() is not None or is_listening(port))
             assert process.poll() is None
             yield http, port
         finally:

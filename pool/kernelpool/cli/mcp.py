@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import signal
 
+from ..config import Options
 from .errors import needs_extra, say
 from .settings import Chosen, takes_settings
 
@@ -18,7 +19,8 @@ def mcp(settings: Chosen) -> None:
         from ..pool import AsyncPool
         from ..server.mcp import stdio
 
-    pool = AsyncPool(**{"warm": 1, **settings.pool})
+    options: Options = {"warm": 1, **settings.pool}
+    pool = AsyncPool(**options)
     # Nothing can wake the thread that reads stdin, and the sandboxes end with the process anyway.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     asyncio.run(stdio.serve(pool, say))

@@ -16,7 +16,8 @@ TEXT_PER_FRAME = 160_000
 
 def frames_of(packet: Packet) -> list[str]:
     # No binary frames: jupyter_server's gateway client decodes each frame as text, or stops.
-    packets = [packet := packet | {"buffers": []}]
+    packet = packet | {"buffers": []}
+    packets = [packet]
     text = packet["content"].get("text", "") if packet["msg_type"] == "stream" else ""
     if len(text) > TEXT_PER_FRAME:
         packets = [_piece(packet, at) for at in range(0, len(text), TEXT_PER_FRAME)]
