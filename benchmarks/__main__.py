@@ -19,6 +19,7 @@ USUAL = (
     lifecycle.files,
     density.idle,
     density.throughput,
+    density.service_load,
     survival.checkpoints,
     growth.tenfold,
     density.crowd,

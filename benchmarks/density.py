@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from kernelpool import AsyncPool, Pool, Session
 
+from . import load
 from .cells import small
 from .contenders import checked, kinds_of_start
 from .timing import Row, median, milliseconds, status_field
@@ -107,8 +108,19 @@ async def _sustain(seconds: float, **options: object) -> tuple[float, float, flo
     return count / seconds, (busy_now - busy) / count, 100 * (busy_now - busy) / (total_now - total)
 
 
+def service_load(scale: float) -> Iterator[Row]:
+    clients = max(int(64 * scale), 4)
+    report = load.run(60 * scale, clients)
+    name = f"{clients} HTTP clients, with faults"
+    yield Row(f"{name}: turns a second", report["turns_per_second"], "")
+    failed = sum(report[how] for how in ("lost", "crossed", "wrong"))
+    yield Row(f"{name}: lost, crossed or wrong, of {report['turns']:,}", failed, "", at_most=0)
+    yield Row(f"{name}: the server's memory at the end", report["memory_mib"][-1], "MiB")
+    yield Row(f"{name}: its growth, middle third to last", report["memory_growth_mib"], "MiB")
+
+
 def throughput(scale: float) -> Iterator[Row]:
     for name, options in kinds_of_start().items():
-        rate, cost, load = asyncio.run(_sustain(max(20 * scale, 8), **options))
+        rate, cost, busy = asyncio.run(_sustain(max(20 * scale, 8), **options))
         yield Row(f"conversations a second, {name}", rate, "")
-        yield Row(f"CPU a conversation, {name} (machine {load:.0f}% busy)", cost, "s")
+        yield Row(f"CPU a conversation, {name} (machine {busy:.0f}% busy)", cost, "s")
