@@ -59,7 +59,8 @@ class _Pickler(_Base):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if (reduced := reducers.reduce(obj)) is not NotImplemented:
             return reduced
-        return getattr(super(), "reducer_override", lambda _: NotImplemented)(obj)
+        usual = getattr(super(), "reducer_override", lambda _: NotImplemented)
+        return reducers.amend(obj, usual(obj))
 
 
 class _Survey(_Pickler):
@@ -86,7 +87,8 @@ class _Survey(_Pickler):
         if key in self._owners:
             self.borrowed.add(key)
             return 0
-        if kind is not tuple or len(obj) >= 1000:
+        # Most small tuples are pickling's own; the first object is the variable itself.
+        if kind is not tuple or len(obj) >= 1000 or self.steps == 1:
             (self._importable if _needs_no_identity(obj) else self.own)[key] = obj
         return 0 if kind in (str, bytes) else None
 

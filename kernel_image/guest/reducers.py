@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import enum
 import functools
 import importlib.util
 import inspect
@@ -16,11 +17,13 @@ import linecache
 import marshal
 import sys
 import types
+import typing
 from typing import Any
 
 from . import revive
 
 _CACHED = type(functools.lru_cache(id))
+_DISPATCHER = functools.singledispatch(id).__code__
 _FUNCTION_STATE = "defaults kwdefaults dict annotations qualname module doc"
 _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
@@ -32,6 +35,18 @@ _MADE_BY_PYTHON = {
     )
 }
 _MADE_BY_NAMEDTUPLE = set(vars(collections.namedtuple("Empty", ())))
+# A copy of one of these would be cut off from its module: after `from random import randint`,
+# `random.seed()` must still steer it.
+_ONE_OF_A_KIND = {
+    "dataclasses": (
+        *("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY"),
+        *("_FIELD", "_FIELD_CLASSVAR", "_FIELD_INITVAR"),
+    ),
+    "matplotlib": ("rcParams",),
+    "numpy.random.mtrand": ("_rand",),
+    "os": ("environ",),
+    "random": ("_inst",),
+}
 
 
 def reduce(obj: Any) -> Any:
@@ -48,8 +63,21 @@ def reduce(obj: Any) -> Any:
         return revive.cell, (), contents, None, None, revive.fill
     if kind is types.CodeType:
         return revive.code, _describe(obj)
+    if kind.__module__ == "pandas.core.internals.blocks":
+        return _reduce_block(obj)
+    for name in _ONE_OF_A_KIND.get(kind.__module__, ()):
+        if getattr(sys.modules[kind.__module__], name, None) is obj:
+            return getattr, (sys.modules[kind.__module__], name)
     if kind is _CACHED and obj.__module__ == "__main__":
         return revive.cached, (obj.__wrapped__, obj.cache_parameters())
+    if kind is functools.cached_property:  # which holds a lock before Python 3.12
+        return kind, (obj.func,), {"attrname": obj.attrname}
+    if kind is types.FunctionType and obj.__code__ is _DISPATCHER and obj.__module__ == "__main__":
+        named = (dict(obj.registry), {"__qualname__": obj.__qualname__})
+        made_from = (obj.__wrapped__,)
+        return functools.singledispatch, made_from, named, None, None, revive.fill_dispatcher
+    if kind is typing.NewType and obj.__module__ == "__main__":
+        return kind, (obj.__name__, obj.__supertype__), {"__module__": "__main__"}
     if kind is type and obj.__module__ == "__main__":
         return _reduce_class(obj)
     if issubclass(kind, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
@@ -58,6 +86,27 @@ def reduce(obj: Any) -> Any:
     if issubclass(kind, io.IOBase) and kind.__module__ == "_io":
         return _reduce_file(obj)
     return NotImplemented
+
+
+def amend(obj: Any, reduced: Any) -> Any:
+    """Add what cloudpickle leaves out: what an enum's `__init__` gave its members."""
+    if not issubclass(type(obj), enum.EnumMeta) or reduced is NotImplemented or len(reduced) != 6:
+        return reduced
+    make, arguments, state, _, _, setter = reduced
+    members = {
+        name: {key: value for key, value in vars(member).items() if key[:1] + key[-1:] != "__"}
+        for name, member in obj.__members__.items()
+    }
+    return make, arguments, (setter, state, members), None, None, revive.fill_enum
+
+
+def _reduce_block(block: Any) -> Any:
+    """Frames share a column's array until one writes to it, but pandas does not pickle that pact.
+
+    A new view is written apart, so a write to one restored frame cannot show in another.
+    """
+    make, (values, *rest) = block.__reduce__()
+    return make, (values[:], *rest)
 
 
 def _is_cell_function(obj: Any) -> bool:

@@ -45,6 +45,19 @@ def cached(wrapped: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(wrapped)
 
 
+def fill_dispatcher(dispatcher: Any, state: tuple[dict[type, Any], dict[str, Any]]) -> None:
+    for kind, implementation in state[0].items():
+        dispatcher.register(kind, implementation)
+    fill(dispatcher, state[1])
+
+
+def fill_enum(cls: Any, state: tuple[Any, Any, dict[str, dict[str, Any]]]) -> None:
+    setter, inner, members = state
+    setter(cls, inner)
+    for name, attributes in members.items():
+        vars(cls[name]).update(attributes)
+
+
 def named_tuple(name: str, fields: list[str], defaults: list[Any]) -> Any:
     return collections.namedtuple(name, fields, defaults=defaults, module="__main__")
 
@@ -166,8 +179,7 @@ def load(shell: Any, source: BinaryIO) -> list[list[str]]:
         if path not in sys.path:
             sys.path.insert(index, path)
     importlib.invalidate_caches()
-    # `setup` has run here too, and has made its own connections and the like again.
-    lost = [pair for pair in header["lost"] if pair[0] not in shell.user_ns]
+    lost = header["lost"]
     shared: list[Any] = []
     for name in header["names"]:
         record = _Record(source)
@@ -185,4 +197,5 @@ def load(shell: Any, source: BinaryIO) -> list[list[str]]:
         if problem:
             lost.append([name, "it could not be saved" if record.failed else problem])
     shell.execution_count = header["execution_count"]
-    return lost
+    # `setup` has run here too. Its connection works, but is not the one that cells used or bound.
+    return [[name, "now as `setup` made it" if name in shell.user_ns else r] for name, r in lost]

@@ -80,5 +80,7 @@ def restore(shell: Any, tag: int) -> dict[str, Any]:
     ):
         lost = revive.load(shell, source)
     if pyplot := sys.modules.get("matplotlib.pyplot"):
+        with contextlib.suppress(Exception):
+            pyplot.figure()  # until one has loaded the backend, a figure is shown as text
         pyplot.close("all")  # or the next cell would show every figure that a variable holds
     return {"lost": lost[:1000]}

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import pickle
 import stat
@@ -7,7 +8,7 @@ import nbformat
 import pytest
 from survival import version1
 
-from kernelpool import Checkpoint, LimitExceeded, Limits
+from kernelpool import AsyncPool, Checkpoint, LimitExceeded, Limits
 
 SAMPLE = Path(__file__).with_name("version1.checkpoint")
 
@@ -40,6 +41,106 @@ def test_version_1_sample_from_another_image_comes_back_whole(pool):
     with pool.lease(restore=Checkpoint.load(SAMPLE)) as session:
         assert [cell.source for cell in session.notebook().cells] == version1.CELLS
         assert_whole(session)
+
+
+def test_write_to_a_restored_frame_shows_in_no_other_and_a_figure_shows(session):
+    ok(
+        session,
+        """
+import matplotlib.pyplot as plt, pandas as pd
+days = pd.date_range("2020", periods=2, tz="Europe/Oslo")
+frame = pd.DataFrame(dict(kind=pd.Categorical(["a", "b"]), day=days, n=[1, 2], s=["x", "y"]))
+part, renamed, groups = frame[["kind"]], frame.rename(columns={"n": "m"}), frame.groupby("s")
+figure, axes = plt.subplots()
+""",
+    )
+    with session.fork() as fork:
+        ok(fork, "frame.loc[0, 'kind'] = 'b'; frame.loc[0, 'day'] = days[1]")
+        values = "frame.kind[0], part.kind[0], renamed.kind[0], str(renamed.day[0])"
+        result = ok(fork, f"{values}, groups.obj is frame, axes.figure is figure")
+
+        assert result.value == "('b', 'a', 'a', '2020-01-01 00:00:00+01:00', True, True)"
+        assert not result.images
+        assert len(ok(fork, "figure").images) == 1
+
+
+DEFINITIONS = """
+import abc, dataclasses, enum, functools, os, random, typing
+from os import environ
+from random import randint
+class Base(abc.ABC):
+    @functools.cached_property
+    def lazy(self): return rate
+@functools.singledispatch
+def kind(value): return "any"
+@kind.register
+def _(value: int): return rate
+@dataclasses.dataclass
+class Job:
+    seed: dataclasses.InitVar[int] = 0
+    _: dataclasses.KW_ONLY
+    size: int
+@dataclasses.dataclass(slots=True)
+class Slim:
+    n: int
+@dataclasses.dataclass
+class Wide(Slim):
+    m: int = 2
+class Planet(enum.Enum):
+    EARTH = (6, 7)
+    def __init__(self, mass, radius): self.mass = mass
+UserId = typing.NewType("UserId", int)
+rate = 2
+pair = same_pair = ([], [])
+"""
+
+
+def test_less_common_definitions_come_back_working(session):
+    facts = {
+        "rate = 3; Base().lazy, kind(1), kind('a')": "(3, 3, 'any')",
+        "Job(1, size=2), Wide(1), dataclasses.asdict(Slim(1))": (
+            "(Job(size=2), Wide(n=1, m=2), {'n': 1})"
+        ),
+        "Planet.EARTH.mass, UserId(5), pair is same_pair": "(6, 5, True)",
+        "random.seed(1); randint(0, 10**6), environ is os.environ": "(140891, True)",
+    }
+    ok(session, DEFINITIONS)
+    with session.fork() as fork:
+        assert fork.run("None").notice is None
+        assert {code: ok(fork, code).value for code in facts} == facts
+
+
+def test_variable_that_setup_made_again_is_named_and_a_locked_file_costs_no_other(make_pool):
+    setup = "import sqlite3; db = sqlite3.connect(':memory:'); config = {}"
+    session = make_pool(warm=0, setup=setup).lease()
+    ok(
+        session,
+        "import os; db.execute('create table t (n)'); config['mine'] = 1\n"
+        "open('locked', 'w').write('a'); os.chmod('locked', 0); open('big', 'w').write('larger')",
+    )
+    result = ok(session.fork(), "db.execute('select 1').fetchone(), config, open('big').read()")
+
+    assert result.value == "((1,), {'mine': 1}, 'larger')"
+    assert (result.state, result.workspace) == ("restored", "lost")
+    assert result.notice == (
+        "These variables could not be restored: db (now as `setup` made it). "
+        "These files could not be kept: locked."
+    )
+
+
+async def test_checkpoint_that_is_cancelled_again_and_again_harms_nothing(pool_options):
+    async with AsyncPool(**pool_options | {"warm": 0}) as pool, pool.lease() as session:
+        await session.run("import os, time; os.register_at_fork(before=lambda: time.sleep(0.3))")
+        taking = asyncio.create_task(session.checkpoint())
+        while not session._turns.current:
+            await asyncio.sleep(0)
+        while taking.cancel():  # as anyio's cancel scopes do
+            await asyncio.sleep(0)
+        result = await session.run("6 * 7")
+
+        assert (result.value, result.state) == ("42", "kept")
+        # Its fork is killed, and has thus ended or is about to.
+        assert (await session.run("os.wait()[1]", timeout=20)).value == "9"
 
 
 def test_fork_is_a_copy_that_goes_its_own_way(pool, session):

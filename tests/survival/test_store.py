@@ -64,8 +64,11 @@ def test_closing_the_pool_saves_keyed_sessions_for_the_next_program(open_pool, f
         began = []
         running = threads.submit(session.run, "print(1)\nwhile True: pass", on_output=began.append)
         eventually(lambda: began)
+        queued = threads.submit(session.run, "mine = 'queued'\nwhile True: pass")
+        eventually(lambda: session._core._expiry.calls == 2)
         pool.close()
     assert running.result().status == "interrupted"
+    assert isinstance(queued.exception(), Closed)
     with pytest.raises(Closed):
         session.run("1")
     assert len(list(folder.iterdir())) == 1
@@ -120,6 +123,43 @@ def test_cap_and_expiry_drop_the_oldest_and_its_key_is_told(open_pool, folder):
     assert open_pool(store_expiry=50).get("new") is None
     assert not kept.exists()
     assert (folder / "not ours").exists()
+
+
+UNSAVABLE = "import os\nclass Bomb:\n    def __reduce__(self): os.abort()\nbomb = Bomb()"
+
+
+def test_variables_that_cannot_be_saved_sleep_as_of_the_automatic_checkpoint(open_pool):
+    with open_pool(checkpoints=True) as pool:
+        remember(session := pool.lease("a"), "a")
+        eventually(lambda: not session._core._seat.keepsake.behind)
+        assert session.run(f"mine = 'later'; open('mine', 'w').write(mine)\n{UNSAVABLE}").ok
+
+    result = recall(open_pool().lease("a"))
+    assert (result.stdout, result.state) == ("a later", "restored")
+    assert "as they were 1 finished cell ago" in result.notice
+
+
+def test_loss_is_still_a_loss_after_a_second_sleep(open_pool):
+    with open_pool() as pool:
+        remember(session := pool.lease("a"), "a")
+        assert session.run(UNSAVABLE).ok
+    with open_pool() as pool:
+        pool.lease("a")
+
+    result = open_pool().lease("a").run("open('mine').read()")
+    assert (result.value, result.state, result.workspace) == ("'a'", "lost", "restored")
+    assert result.notice == (
+        "Variables and imports are gone: they could not be saved, because saving them was cut off."
+    )
+
+
+def test_key_is_told_of_a_state_that_was_too_large_to_store(open_pool):
+    with open_pool(store_size="1k") as pool:
+        assert pool.lease("a").run("mine = bytes(2000)").ok
+
+    result = open_pool().lease("a").run("1")
+    assert result.state == "lost"
+    assert "dropped" in result.notice
 
 
 def test_corrupt_state_is_refused_and_stays(open_pool, folder):

@@ -134,17 +134,16 @@ class Dormitory:
         self._begin(session, self._sleep(session, insist=True), self.drowsy.get(session))
 
     async def close(self, sessions: Iterable[AsyncSession]) -> None:
-        """Save them all. A cell that is running is interrupted first."""
+        """Save them all. A cell that is running is interrupted first, and no other begins."""
         self._tidying.cancel()
         few = asyncio.Semaphore(4)
 
         async def save(session: AsyncSession) -> None:
-            if cell := session._turns.current:
-                cell.halt()
             async with few:
                 await self._sleep(session, insist=True, closing=True)
 
         for session in list(sessions):
+            session._turns.dismiss()
             self._begin(session, save(session), self.drowsy.get(session))
         while self.drowsy:
             await asyncio.wait(self.drowsy.values())
@@ -174,24 +173,29 @@ class Dormitory:
         def is_wanted() -> bool:
             return not closing and bool(expiry.calls or expiry.last_used != used)
 
-        async with session._turns.take():
-            if session._closed or session._seat.wake:
-                return
-            try:
-                if not is_wanted():
-                    state = replace(await session._capture(insist=insist), born=expiry.born)
-                    if not session._closed:
-                        await self._disk(self._store.save, key, state)
-            except (NotMoved, OSError, KernelPoolError) as error:
-                # It stays awake, so nothing is lost while the pool is open.
-                log.warning("a session could not be put to sleep: %s", error)
-                self._failed[session] = self._loop.time()
-            else:
-                if not session._closed and not is_wanted():
+        # A call that came first may hold the turn for long, and another session could go instead.
+        if not is_wanted():
+            async with session._turns.take():
+                if session._closed or session._seat.wake:
+                    return
+                saved = not is_wanted() and await self._save(session, key, insist)
+                if saved and not session._closed and not is_wanted():
                     session._seat.clear("asleep")
                     self._places.unseat(session, "asleep")
                     self.lay_down(session, key)
-                    return
-                self._disk(self._store.mark_awake, key)
+        if not (session._closed or session._seat.wake):
+            self._disk(self._store.mark_awake, key)
+            expiry.start()
+
+    async def _save(self, session: AsyncSession, key: str, insist: bool) -> bool:
+        """If this fails the session stays awake, so nothing is lost while the pool is open."""
+        try:
+            state = replace(await session._capture(insist=insist), born=session._expiry.born)
             if not session._closed:
-                expiry.start()
+                await self._disk(self._store.save, key, state)
+        except (NotMoved, OSError, KernelPoolError) as error:
+            if not session._closed:
+                log.warning("a session could not be put to sleep: %s", error)
+            self._failed[session] = self._loop.time()
+            return False
+        return True

@@ -89,6 +89,7 @@ class Store:
         size = sum(span.size for span in spans if span)
         size += sum(cell["size"] for cell in state.history)
         if size > self._room:
+            self._path(key, "gone").touch(0o600)  # in case the pool closes with it unsaved
             raise TooLarge(f"{format_size(size)} is more than store_size")
         path = self._path(key, "asleep")
         checkpoint.write(state, path)

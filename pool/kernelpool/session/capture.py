@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..config import Settings
 from ..kernel.transfer import SandboxEnded, Transfer
 from . import notices, variables
+from .blob import Span
 from .checkpoint import State
 from .seat import Seat
 from .spool import Spool
@@ -19,7 +20,8 @@ async def capture(
 ) -> State:
     """`base` with the variables and the files. The caller has the turn.
 
-    If the variables cannot be saved this raises NotMoved, or with `insist` goes on without them.
+    If the variables cannot be saved this raises NotMoved. With `insist` it goes on, with those of
+    the last automatic checkpoint or with none.
     """
     try:
         return await _capture(base, seat, turns, settings, insist)
@@ -30,16 +32,31 @@ async def capture(
 async def _capture(
     base: State, seat: Seat, turns: Turns, settings: Settings, insist: bool
 ) -> State:
-    saved, unsaved = None, ""
+    saved: Span | None
+    unsaved = ""
     try:
         saved = await variables.pull(*await turns.snapshot())
     except NotMoved as why:
         if not insist:
             raise
-        unsaved = f"{notices.unsaved(str(why))}."
+        saved, behind = seat.keepsake.variables, seat.keepsake.behind
+        if not saved:
+            unsaved = f"{notices.unsaved(str(why))}."
+        elif behind:
+            unsaved = f"{notices.restored(behind, str(why))}."
     spool, transfer = Spool(), Transfer(await seat.live(), settings.patience)
     haul = await spool.update(transfer, settings.limits.workspace, final=False)
     if haul.missed and seat.kernel is not transfer.kernel:
         raise SandboxEnded("The sandbox ended while its files were saved.")
     told = [*(loss.earlier() for loss in seat.untold), unsaved, notices.left_behind(haul)]
-    return replace(base, variables=saved, files=spool.held, notice=" ".join(filter(None, told)))
+    lost = {
+        "state": not saved or any(loss.state == "lost" for loss in seat.untold),
+        "workspace": not haul.whole or any(loss.workspace == "lost" for loss in seat.untold),
+    }
+    return replace(
+        base,
+        variables=saved,
+        files=spool.held,
+        notice=" ".join(filter(None, told)),
+        lost=tuple(filter(lost.get, lost)),
+    )

@@ -41,6 +41,7 @@ class State:
     files: Held = field(default_factory=dict)
     history: list[Past] = field(default_factory=list)
     notice: str = ""  # what was already missing when it was taken
+    lost: tuple[str, ...] = ()  # "state" and "workspace", if that notice says they were lost
     born: float | None = None  # when a stored lease began, by the wall clock
 
 
@@ -76,6 +77,7 @@ def _pieces(state: State) -> Iterator[bytes]:
     header = {
         "image": state.image,
         "notice": state.notice,
+        "lost": state.lost,
         "born": state.born,
         "variables": state.variables.size if state.variables else None,
         "files": [[entry.path, entry.mode, span.size, entry.mtime] for entry, span in held],
@@ -180,7 +182,8 @@ def _parse(header: Any, blob: Blob) -> tuple[State, int]:
     history = [_past(cell) for cell in header["history"]]
     born = None if header["born"] is None else float(header["born"])
     image, notice = one_line(header["image"]), one_line(header["notice"], 2000)
-    return State(image, variables, files, history, notice, born), offset
+    lost = tuple(part for part in ("state", "workspace") if part in header.get("lost", ()))
+    return State(image, variables, files, history, notice, lost, born), offset
 
 
 def _past(cell: Any) -> Past:

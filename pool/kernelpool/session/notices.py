@@ -39,7 +39,7 @@ class Loss:
 
     def _story(self) -> str:
         survived = "; ".join(filter(None, (self.variables, self.files))) + "."
-        if not self.what and self.variables == _BACK and self.workspace != "lost":
+        if not (self.what or self.files) and self.variables in (_BACK, ""):
             survived = ""
         return " ".join(filter(None, (self.what, survived, self.missing, self.left_behind)))
 
@@ -141,7 +141,14 @@ def left_behind(haul: Haul) -> str:
 
 
 def inherited(state: State) -> Loss:
-    return Loss("", files="", left_behind=state.notice, workspace="restored")
+    """A loss that came before the checkpoint stays one, however well the checkpoint loads."""
+    return Loss(
+        "",
+        variables="" if "state" in state.lost else _GONE,
+        files="",
+        left_behind=state.notice,
+        workspace="lost" if "workspace" in state.lost else "restored",
+    )
 
 
 def restored(behind: int, why: str) -> str:

@@ -159,7 +159,9 @@ class Seat:
                 self._retell(variables=notices.unloaded(str(why)))
             raise
         back = notices.restored(keepsake.behind, keepsake.why_behind)
-        self._retell(variables=back, state="restored", missing=notices.missing(lost))
+        if not self._pending or self._pending.variables:  # else they were gone before it was taken
+            self._retell(variables=back, state="restored")
+        self._retell(missing=notices.missing(lost))
         keepsake.behind = 0
 
     def _retell(self, **changes: str) -> None:

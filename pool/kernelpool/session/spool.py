@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from ..kernel.transfer import Entry, Transfer
+from ..kernel.transfer import Entry, SandboxEnded, Transfer
 from .blob import Blob, Span
 
 _PAGE = 4096
+_MAX_FAILURES = 100
 
 Held = dict[str, tuple[Entry, Span]]
 
@@ -69,11 +70,25 @@ class Spool:
                     self.held[entry.path] = (entry, blob.last(entry.size))
                     fresh.add(entry.path)
 
-            with contextlib.suppress(OSError):  # the smallest come first, and the rest are named
-                await transfer.fetch([file for file in fitting if file.path not in fresh], add)
+            await _fetch(transfer, [file for file in fitting if file.path not in fresh], add)
         missed = [file.path for file in files if file.path not in fresh]
         special = [path for path, entry in listed.items() if not (entry.is_file or entry.is_dir)]
         return Haul(len(files) - len(missed), missed, unlisted, special)
 
     async def pour(self, transfer: Transfer) -> None:
         await transfer.store((entry, span.chunks()) for entry, span in list(self.held.values()))
+
+
+async def _fetch(
+    transfer: Transfer, files: list[Entry], add: Callable[[Entry, int, bytes], None]
+) -> None:
+    """As many as can be had, in order. One that is locked, or has just gone, costs no other."""
+    for _ in range(_MAX_FAILURES):
+        try:
+            await transfer.fetch(files, add)
+            return
+        except OSError as error:
+            paths = [file.path for file in files]
+            if isinstance(error, SandboxEnded | TimeoutError) or error.filename not in paths:
+                return
+            files = files[paths.index(error.filename) + 1 :]

@@ -6,9 +6,10 @@ import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator
+from typing import Any
 
 from ..config import Settings
-from ..errors import KernelPoolError
+from ..errors import Closed, KernelPoolError
 from ..kernel import Kernel, Message
 from ..result import Result
 from ..tasks import Tasks, settled
@@ -25,31 +26,40 @@ class Turns:
         self._settings = settings
         self._tasks = tasks
         self._lock = asyncio.Lock()
-        self._automatic: tuple[Cell, asyncio.Task[None]] | None = None
+        self._forking: tuple[Cell, asyncio.Task[Any]] | None = None  # the next turn waits for it
+        self._dismissed = False
 
     @contextlib.asynccontextmanager
     async def take(self) -> AsyncIterator[None]:
         async with self._lock:
-            if self._automatic:
-                await self._await_automatic(*self._automatic)
+            if self._forking:
+                await self._await_fork(*self._forking)
             yield
 
-    async def _await_automatic(self, cell: Cell, task: asyncio.Task[None]) -> None:
-        # It has no deadline of its own, as a kernel that is busy between cells harms nobody.
+    def dismiss(self) -> None:
+        """Interrupt the running cell, and begin no other: the pool is closing."""
+        self._dismissed = True
+        if self.current and not self.current.quiet:
+            self.current.halt()
+
+    async def _await_fork(self, cell: Cell, task: asyncio.Task[Any]) -> None:
+        # An automatic one has no deadline, as a kernel that is busy between cells harms nobody.
         # One that keeps a caller waiting would have overrun that caller's cell as well.
         if not await settled(task, max(self._settings.timeout, self._settings.patience)):
             cell.halt("timeout")
             await settled(task, None)
-        self._automatic = None
+        self._forking = None
 
     async def perform(self, cell: Cell) -> Result:
         async with self.take():
+            if self._dismissed:
+                raise Closed("The pool was closed.", "pool_closed")
             result = await self._run(cell)
             wanted = self._settings.checkpoints and self._seat.carry_files
             if wanted and cell.is_code and cell.reply is not None:
                 self._seat.keepsake.cell_finished()
                 snapshot, tag = self._snapshot_request(math.inf)
-                self._automatic = (snapshot, self._tasks.spawn(self._keep(snapshot, tag)))
+                self._forking = (snapshot, self._tasks.spawn(self._keep(snapshot, tag)))
         return result
 
     async def _run(self, cell: Cell) -> Result:
@@ -88,7 +98,14 @@ class Turns:
         cell, tag = self._snapshot_request(self._settings.patience)
         # A task of its own: a cancelled caller must not leave a request half attended.
         forking = self._tasks.spawn(self._fork(cell))
+        self._forking = (cell, forking)
         try:
             return await asyncio.shield(forking), tag
-        finally:
-            await settled(forking, None)
+        except asyncio.CancelledError:
+            forking.add_done_callback(lambda _: self._drop(tag))
+            raise
+
+    def _drop(self, tag: int) -> None:
+        """A fork that nobody collects would go on holding memory."""
+        if self._seat.kernel:
+            self._seat.kernel.call("drop", tag=tag)

@@ -14,8 +14,8 @@ from ..tasks import resolve, settled
 from ..text import one_line
 from .blob import Blob, Span
 
-# Pickling starts with a pass that sends nothing, and unpickling ends with imports.
-QUIET_SECONDS = 30.0
+QUIET_SECONDS = 30.0  # pickling starts with a pass that sends nothing
+IMPORT_SECONDS = 120.0  # unpickling imports all that the cells did, and giving up loses everything
 SECONDS_PER_BYTE = 1 / (2 * MIB)
 
 _tags = itertools.count(1)
@@ -65,7 +65,7 @@ async def push(kernel: Kernel, variables: Span) -> list[str]:
     ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     request = Message("kernelpool_request", {"op": "restore", "tag": tag})
     kernel.send(request, exchange, lambda: resolve(ended, None), quiet=True, conduit=[tag, 0])
-    deadline = time.monotonic() + QUIET_SECONDS + variables.size * SECONDS_PER_BYTE
+    deadline = time.monotonic() + IMPORT_SECONDS + variables.size * SECONDS_PER_BYTE
     window: deque[asyncio.Future[Frame | None]] = deque()
     for chunk in itertools.chain(variables.chunks(), [b""]):
         window.append(kernel.call("push", chunk, tag=tag))
