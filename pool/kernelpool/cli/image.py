@@ -31,18 +31,31 @@ def build(
     tag: Annotated[
         str | None, typer.Option("--tag", metavar="NAME", help="A name of your own for the image.")
     ] = None,
+    push: Annotated[
+        bool, typer.Option("--push", help="Push it to the registry that --tag names.")
+    ] = False,
 ) -> None:
     """Build the default image, or one with more packages, and print its tag."""
     from ..backends.building import build_for
+    from ..backends.docker import connect
+    from ..image.push import check_destination, push_image
     from .errors import say
 
+    backend = settings.pool.get("backend", "auto")
+    if push:
+        check_destination(tag)
+        if backend not in ("auto", "docker", "kubernetes"):
+            raise ValueError(f"--push needs Docker, not {backend}. Add --backend docker.")
     built = build_for(
-        settings.pool.get("backend", "auto"),
+        "docker" if push else backend,
         packages=packages or (),
         requirements=requirements or (),
         base=base,
         tag=tag,
     )
+    if push:
+        with connect() as client:
+            built = push_image(client, built)
     print(built, flush=True)
     if packages or requirements or base:
         say(f'Use it with --image {built}, or Pool(image="{built}").')

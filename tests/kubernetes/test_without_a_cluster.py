@@ -1,0 +1,127 @@
+"""Bad settings, and what the statuses mean that the test cluster cannot stage."""
+
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from kernelpool import BackendError, Limits, Pool
+from kernelpool.backends import create_backend
+from kernelpool.backends.kubernetes import walls
+from kernelpool.backends.kubernetes.status import Status
+from kernelpool.spec import Spec
+
+
+@pytest.fixture(autouse=True)
+def kubeconfig(tmp_path, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    return tmp_path / "config"
+
+
+def config(port, token="secret-token"):
+    context = {"cluster": "c", "user": "u", "namespace": "mine"}
+    return json.dumps(
+        {
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": context}],
+            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{port}"}}],
+            "users": [{"name": "u", "user": {"token": token}}],
+        },
+        indent=1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"image": None}, BackendError, "--push"),
+        ({}, BackendError, "No cluster is configured"),
+        ({"namespace": "../x"}, ValueError, "namespace="),
+        ({"node_selector": {"gpu": True}}, ValueError, "as text"),
+        ({"pull_secrets": "login"}, ValueError, "list of names"),
+        ({"backend": "docker", "namespace": "x"}, ValueError, "only for a cluster"),
+    ],
+)
+def test_bad_setting_names_its_mend(options, error, words):
+    with pytest.raises(error, match=words):
+        Pool(**{"backend": "kubernetes", "image": "x"} | options)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda text: text.encode(), "Cannot reach"),
+        (lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), "Cannot reach"),
+        (lambda text: b"", "Cannot use"),
+        (lambda text: b"\xff\x00\xfe", "Cannot use"),
+        (lambda text: b"users:\n- token: secret-token: [", "line 2 is not YAML"),
+    ],
+)
+def test_unusable_kubeconfig_is_one_line_with_no_secret(kubeconfig, spoil, words):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        kubeconfig.write_bytes(spoil(config(closed.getsockname()[1])))
+        with pytest.raises(BackendError, match=words) as caught:
+            Pool(backend="kubernetes", image="x")
+    assert "\n" not in str(caught.value)
+    assert "secret-token" not in str(caught.value)
+
+
+async def test_expired_token_is_loaded_again(kubeconfig):
+    seen = []
+
+    class Server(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append((self.path.partition("?")[0], self.headers["Authorization"]))
+            kubeconfig.write_text(config(server.server_port, "new"))
+            self.send_response(200 if seen[-1][1] == "Bearer new" else 401)
+            self.end_headers()
+            self.wfile.write(b"{}")
+
+    with HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        kubeconfig.write_text(config(server.server_port, "old"))
+        backend = create_backend("kubernetes")
+        try:
+            assert await backend.sweep() == []
+        finally:
+            await backend.close()
+            server.shutdown()
+    assert seen == [("/api/v1/namespaces/mine/pods", f"Bearer {t}") for t in ("old", "new")]
+
+
+def pod(state, **status):
+    containers = [{"name": "sidecar", "state": {}}, {"name": "sandbox", "state": state}]
+    return {"metadata": {}, "status": {"containerStatuses": containers, **status}}
+
+
+@pytest.mark.parametrize(
+    ("later", "words"),
+    [
+        (
+            pod({}, phase="Failed", reason="Evicted", message="The node was low on memory."),
+            "its pod was evicted: The node was low on memory",
+        ),
+        (pod({"running": {"at": 1}}, conditions=[{"type": "Ready", "status": "False"}]), "node"),
+        (pod({"terminated": {"exitCode": 137, "reason": "Error"}}), "its node killed it"),
+    ],
+)
+async def test_ending_gives_the_clusters_reason(later, words):
+    status = Status()
+    status.update(pod({"running": {"at": 1}}, conditions=[{"type": "Ready", "status": "True"}]))
+    assert not status.over
+    status.update(later)
+    assert status.over
+    assert words in status.ending("").reason
+    assert not status.ending("").oom
+
+
+@pytest.mark.parametrize("other", ["network", "seccomp"])
+def test_both_walls_against_the_network_cannot_be_waived(other):
+    spec = Spec(("python",), Limits(), waive=frozenset({other, "network-policy"}))
+    walls.require({other: "it is off"}, spec)
+    walls.require({"network-policy": "it is off"}, spec)
+    with pytest.raises(BackendError, match="would have a network"):
+        walls.require({other: "it is off", "network-policy": "it is off"}, spec)
