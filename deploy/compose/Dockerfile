@@ -5,8 +5,10 @@ FROM ${BASE}
 
 # To build with no network, put every wheel into wheels/ and set this to 1.
 ARG PIP_NO_INDEX=0
+# On Kubernetes the service needs `all`.
+ARG EXTRAS=server
 COPY . /src
-RUN python -m pip install --no-cache-dir --find-links /src/wheels "/src[server]" \
+RUN python -m pip install --no-cache-dir --find-links /src/wheels "/src[${EXTRAS}]" \
     && mkdir /data \
     && python -c "import os; os.chown('/data', 10002, 10002)"
 
