@@ -133,7 +133,7 @@ class _Importer:
         sys.modules["tools"] = tools  # type: ignore[assignment]
 
 
-sys.meta_path.append(_Importer())  # type: ignore[arg-type]
+sys.meta_path.append(_Importer())
 
 
 def bind(specs: list[dict[str, Any]]) -> None:

@@ -33,15 +33,20 @@ log = logging.getLogger("kernelpool.tools")
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
     fixed = _fixed(function)
-    if isinstance(function, functools.partial):  # update_wrapper would bring back what it has set
-        function = functools.partial(function.func, *function.args, **function.keywords)
     try:
-        signature = inspect.signature(function)
+        signature = inspect.signature(_bare(function))
     except (ValueError, NameError):  # a built-in, or a lazy annotation that names nothing
         return inspect.signature(lambda *args, **kwargs: None)
     return signature.replace(
         parameters=[p for p in signature.parameters.values() if p.name not in fixed]
     )
+
+
+def _bare(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After update_wrapper, a partial's signature would show the parameters that it has set."""
+    if isinstance(function, functools.partial):
+        return functools.partial(_bare(function.func), *function.args, **function.keywords)
+    return function
 
 
 def _fixed(function: Callable[..., Any]) -> set[str]:
