@@ -148,6 +148,18 @@ async def test_an_interrupt_is_not_lost_on_a_kernel_that_is_slow_to_begin(connec
     assert (await client.first(cell, "execute_reply"))["ename"] == "KeyboardInterrupt"
 
 
+async def test_a_cell_that_never_began_leaves_out_numbered_as_the_prompts(connect):
+    client = await connect()
+    await client.run("1")
+    async with client.bridge.session._turns.take():
+        stopped = client.execute("2")
+        await client.first(stopped, "execute_input")
+        client.bridge.interrupt()
+    assert (await client.first(stopped, "execute_reply"))["ename"] == "KeyboardInterrupt"
+    await client.run("'third'")
+    assert await client.value("Out[3]") == "'third'"
+
+
 async def test_waiting_for_a_person_is_not_counted_against_the_deadline(connect):
     client = await connect(timeout=2, on_timeout="interrupt")
     cell = client.execute("name = input('Who? ')", allow_stdin=True)
@@ -194,6 +206,12 @@ async def test_bad_requests_and_a_full_queue_get_error_replies(connect, monkeypa
     cells = [client.execute("1") for _ in range(3)]
     replies = [await client.first(cell, "execute_reply") for cell in cells]
     assert [reply.get("ename") for reply in replies] == [None, None, "LimitExceeded"]
+
+
+async def test_the_kernel_knows_the_clients_message_id_as_output_widgets_need(connect):
+    client = await connect()
+    parent = await client.run("print(get_ipython().get_parent()['header']['msg_id'], end='')")
+    assert client.printed(parent) == parent
 
 
 async def test_output_between_cells_goes_under_the_last_cell(connect):

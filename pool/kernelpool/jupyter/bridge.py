@@ -212,7 +212,8 @@ class Bridge:
         content: Content = {"status": "aborted"}
         try:
             if not request.aborted:
-                content = await self._performer.perform(message, emit)
+                header = {"msg_id": request.header.get("msg_id", ""), "msg_type": message.type}
+                content = await self._performer.perform(message, emit, header)
         except Exception as error:
             if not isinstance(error, KernelPoolError | ValueError):
                 log.exception("failed to serve a Jupyter request")

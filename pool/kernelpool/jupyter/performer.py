@@ -47,7 +47,7 @@ class Performer:
         self._input_seconds = input_seconds
         self._history = History()
         self._cell: PatientCell | None = None
-        self._counting_in: str | None = None  # the sandbox whose own count agrees with ours
+        self._counting_in: str | None = ""  # the sandbox whose own count agrees with ours
         self._untold = ""  # a loss that a widget or a silent cell met; the next cell shows it
 
     async def introduce(self) -> None:
@@ -82,17 +82,20 @@ class Performer:
             return Message(message.type, content, message.metadata, message.buffers)
         return Message(message.type, content)
 
-    async def perform(self, request: Message, emit: Emit) -> Content:
-        """The reply's content. `emit` gets what goes on iopub, and each `input_request`."""
+    async def perform(self, request: Message, emit: Emit, header: Content | None = None) -> Content:
+        """The reply's content. `emit` gets what goes on iopub, and each `input_request`.
+
+        The kernel sees the client's `header`: an Output widget claims outputs by its `msg_id`.
+        """
         kind = request.type
         if kind == "execute_request":
-            return (await self.execute(request.content, emit))[1]
+            return (await self.execute(request.content, emit, header))[1]
         if kind == "kernel_info_request":
             return self.info
         if kind == "history_request":
             return self._history.reply(request.content)
         if kind in screen.COMMS:
-            self._keep_loss((await self._run(request, emit))[0])
+            self._keep_loss((await self._run(request, emit, header))[0])
             return {"status": "ok"}
         if kind not in screen.REPLIES:
             return failure("Unsupported", f"{kind:.60} is not supported.")
@@ -106,7 +109,9 @@ class Performer:
         await self._session._request(cell)
         return cell.reply
 
-    async def execute(self, content: Content, emit: Emit) -> tuple[Result, Content]:
+    async def execute(
+        self, content: Content, emit: Emit, header: Content | None = None
+    ) -> tuple[Result, Content]:
         if not isinstance(content.get("code"), str):
             raise ValueError("An execute_request needs `code`, as text.")
         code, silent = check_code(content["code"]), bool(content.get("silent"))
@@ -127,7 +132,7 @@ class Performer:
             emit(Message("execute_input", {"code": code, "execution_count": self.count}))
             _warn(emit, self._untold)
             self._untold = ""
-        result, reply = await self._run(Message("execute_request", options), emit)
+        result, reply = await self._run(Message("execute_request", options), emit, header)
         if leaving:
             reply["payload"] = [{"source": "ask_exit", "keepkernel": False}]
         if stored:
@@ -140,7 +145,9 @@ class Performer:
             _warn(emit, result.notice)
         return result, reply
 
-    async def _run(self, request: Message, emit: Emit) -> tuple[Result, Content]:
+    async def _run(
+        self, request: Message, emit: Emit, header: Content | None
+    ) -> tuple[Result, Content]:
         may_ask = request.type == "execute_request" and request.content["allow_stdin"]
 
         def on_message(message: Message) -> None:
@@ -159,7 +166,11 @@ class Performer:
 
         settings = self._settings
         self._cell = cell = PatientCell(
-            request, settings.timeout, on_message=on_message, on_timeout=settings.on_timeout
+            request,
+            settings.timeout,
+            on_message=on_message,
+            on_timeout=settings.on_timeout,
+            header=header,
         )
         cell.allowance = self._input_seconds
         try:
@@ -169,6 +180,8 @@ class Performer:
         finally:
             self._cell = None
             cell.finish()
+        if cell.reply is None:
+            self._counting_in = ""  # we counted a cell that the kernel may never have seen
         reply = screen.reply("execute_request", cell.reply or {})
         if name := _ERROR_NAMES.get(result.status):
             reply |= failure(name, result.notice or name, reply.get("traceback"))
