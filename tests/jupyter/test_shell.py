@@ -3,6 +3,9 @@
 import os
 
 import pexpect
+import pytest
+
+from kernelpool.cli import main
 
 
 def test_a_person_at_a_terminal(programs):
@@ -48,6 +51,14 @@ def test_a_person_at_a_terminal(programs):
         enter(10, "\x04")
         shell.expect(pexpect.EOF)
     assert shell.exitstatus == 0
+
+
+@pytest.mark.parametrize("words", [["shell"], ["kernelspec", "install"]])
+def test_help_shows_the_commands_own_defaults(words, capsys):
+    assert main([*words, "--help"]) == 0
+    shown = " ".join(capsys.readouterr().out.replace("│", " ").split())
+    assert "may run. Default: 3600." in shown
+    assert "Default: interrupt." in shown
 
 
 def test_piped_lines_run_as_if_typed(command, tmp_path):

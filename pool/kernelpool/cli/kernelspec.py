@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ..jupyter import kernelspec
 from .settings import LEASES, Chosen, takes_settings
 from .single import single_session
 
@@ -15,7 +16,9 @@ app = typer.Typer(help="Offer a sandbox to Jupyter as a kernel.")
 
 
 @app.command()
-@takes_settings(without=[LEASES, "store", "store_size", "store_expiry"])
+@takes_settings(
+    without=[LEASES, "store", "store_size", "store_expiry"], defaults=kernelspec.DEFAULTS
+)
 def install(
     settings: Chosen,
     name: Annotated[str, typer.Option(metavar="NAME", help="The kernel's name.")] = "kernelpool",
@@ -23,13 +26,8 @@ def install(
         bool, typer.Option("--sys-prefix", help="For this Python environment, not for this user.")
     ] = False,
 ) -> None:
-    """Add a kernel that runs in a sandbox, with these settings.
-
-    Unless they say otherwise, a cell may run for an hour and is then interrupted.
-    """
+    """Add a kernel that runs in a sandbox, with these settings."""
     from jupyter_core.paths import jupyter_data_dir
-
-    from ..jupyter import kernelspec
 
     name = kernelspec.check_name(name)
     data = Path(sys.prefix, "share", "jupyter") if sys_prefix else Path(jupyter_data_dir())

@@ -9,9 +9,9 @@
             listen(pool, settings["port"])
 
 The command gains `--config` and a flag for each setting. `port` then comes from `port = 1` in the
-file, KERNELPOOL_PORT or `--port`, the later winning. `settings.pool` holds only what the user gave,
-so a command's own default is `{"warm": 0, **settings.pool}`. One file serves every command: each
-passes over the settings that it lacks.
+file, KERNELPOOL_PORT or `--port`, the later winning. `settings.pool` holds what the user gave, over
+the command's `defaults={"timeout": 60}`, which --help then shows. One file serves every command:
+each passes over the settings that it lacks.
 
 A new argument of Pool or Limits is one line in POOL_SETTINGS, and one row in docs/cli.md.
 """
@@ -99,11 +99,11 @@ class Chosen:
 
 
 def takes_settings(
-    *, without: Collection[str] = (), own: Sequence[Setting] = ()
+    *, without: Collection[str] = (), own: Sequence[Setting] = (), defaults: Options | None = None
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command the flags, and fills its parameter `settings` with a Chosen."""
     shared = [s for s in POOL_SETTINGS if s.name not in without and s.group not in without]
-    taken = [*own, *shared]
+    taken, usual = [*own, *shared], dict(defaults or {})
     _known.update(setting.name for setting in own)
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -115,10 +115,11 @@ def takes_settings(
             flags = {s.name: arguments.pop(f"setting_{s.name}", None) for s in taken}
             given = sources.gather({s.name: s.kind for s in taken}, _known, config, flags)
             mine = {setting.name: given.pop(setting.name, setting.default) for setting in own}
-            command(settings=Chosen(_pool_options(given), mine), **arguments)
+            command(settings=Chosen(_pool_options(usual | given), mine), **arguments)
 
         config = typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
-        added = [_parameter("config", Annotated[Path | None, config]), *map(_flag, taken)]
+        added = [_parameter("config", Annotated[Path | None, config])]
+        added += [_flag(setting, usual) for setting in taken]
         signature = inspect.Signature([*parameters.values(), *added])
         # Typer reads a command's options from these two.
         with_settings.__signature__ = signature  # type: ignore[attr-defined]
@@ -138,10 +139,10 @@ def _pool_options(given: dict[str, Any]) -> Options:
     return cast(Options, options)
 
 
-def _flag(setting: Setting) -> inspect.Parameter:
+def _flag(setting: Setting, usual: dict[str, Any]) -> inspect.Parameter:
     flag, kind, default = sources.flag_name(setting.name), setting.kind, setting.default
     if field := _LIMIT_FIELDS.get(setting.name) or _POOL_FIELDS.get(setting.name):
-        default = field.default
+        default = usual.get(setting.name, field.default)
     option = typer.Option(
         f"{flag}/--no-{flag[2:]}" if kind is kinds.SWITCH else flag,
         metavar=kind.metavar or None,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..jupyter.kernelspec import DEFAULTS
 from ..kernel import Message
 from ..kernel.transcript import Transcript
 from .run import _check_inputs, exit_code
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from ..jupyter.prompt import Keyboard, Pipe
 
 
-@takes_settings(without=[LEASES, "store", "store_size", "store_expiry"])
+@takes_settings(without=[LEASES, "store", "store_size", "store_expiry"], defaults=DEFAULTS)
 def shell(
     settings: Chosen,
     inputs: Annotated[
@@ -30,16 +31,12 @@ def shell(
         ),
     ] = None,
 ) -> None:
-    """Open an interactive prompt in a sandbox.
-
-    Unless the settings say otherwise, a cell may run for an hour and is then interrupted.
-    """
+    """Open an interactive prompt in a sandbox."""
     from ..jupyter.driver import Driver
-    from ..jupyter.kernelspec import DEFAULTS
     from ..jupyter.prompt import Keyboard, Pipe
 
     _check_inputs(inputs or [])
-    with single_session(DEFAULTS | settings.pool) as session:
+    with single_session(settings.pool) as session:
         for path in inputs or []:
             session.files.upload(path)
         driver = Driver(session)
