@@ -23,7 +23,7 @@ from typing import Any
 from . import revive
 
 _CACHED = type(functools.lru_cache(id))
-_DISPATCHER = functools.singledispatch(id).__code__
+_DISPATCHER = typing.cast(Any, functools.singledispatch(id)).__code__
 _FUNCTION_STATE = "defaults kwdefaults dict annotations qualname module doc"
 _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
@@ -80,9 +80,9 @@ def reduce(obj: Any) -> Any:
         return kind, (obj.__name__, obj.__supertype__), {"__module__": "__main__"}
     if kind is type and obj.__module__ == "__main__":
         return _reduce_class(obj)
-    if issubclass(kind, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
-        inside = (name for name in list(sys.modules) if name.startswith(obj.__name__ + "."))
-        return revive.module, (obj.__name__, [name for name in inside if "._" not in name])
+    if issubclass(kind, types.ModuleType) and sys.modules.get(package := obj.__name__) is obj:
+        inside = (name for name in list(sys.modules) if name.startswith(package + "."))
+        return revive.module, (package, [name for name in inside if "._" not in name])
     if issubclass(kind, io.IOBase) and kind.__module__ == "_io":
         return _reduce_file(obj)
     return NotImplemented

@@ -64,7 +64,8 @@ class Leases:
             self._claims.pop(key).set_result(None)
 
     def _known(self, key: str) -> AsyncSession | None:
-        return self._by_key.get(key) or (self._dormitory and self._dormitory.handles.get(key))
+        asleep = self._dormitory.handles.get(key) if self._dormitory else None
+        return self._by_key.get(key) or asleep
 
     async def get(self, key: str) -> AsyncSession | None:
         """The key's session, awake or asleep."""
