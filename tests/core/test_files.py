@@ -2,8 +2,10 @@
 
 import errno
 import os
+import time
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -117,6 +119,34 @@ def test_upload_and_download_put_a_file_into_a_folder(files, tmp_path, monkeypat
     assert (tmp_path / "here/a.txt").read_text() == (tmp_path / "new/a.txt").read_text() == "a"
     with pytest.raises(ValueError, match="destination"):
         files.download(".")
+
+
+def test_folder_that_poses_as_a_file_cannot_choose_names_in_the_destination(
+    files, tmp_path, monkeypatch
+):
+    (tmp_path / "notes").write_text("mine")
+    files.write("report.csv/notes", "theirs")
+    assert files.download("report.csv", tmp_path) == tmp_path / "report.csv"
+    monkeypatch.chdir(tmp_path)
+    assert files.download("report.csv") == Path("report.csv")
+    assert (tmp_path / "notes").read_text() == "mine"
+    assert os.listdir(tmp_path / "report.csv") == ["notes"]
+
+
+def test_upload_from_a_slow_disk_does_not_cost_the_sandbox(files, tmp_path, monkeypatch):
+    read = []
+
+    def an_hour_a_chunk(path):
+        for _ in range(12):
+            read.append(3600)
+            yield bytes(2**19)
+
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(read))
+    monkeypatch.setattr("kernelpool.kernel.transfer.time", clock)
+    monkeypatch.setattr("kernelpool.session.local.chunks_of", an_hour_a_chunk)
+    (tmp_path / "slow").touch()
+    files.upload(tmp_path / "slow")
+    assert files.list() == [FileInfo("slow", 6 * 2**20)]
 
 
 def test_download_makes_nothing_executable_and_follows_no_link_on_the_host(

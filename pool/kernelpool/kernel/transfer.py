@@ -58,7 +58,8 @@ class Transfer:
         self._fatal = fatal
         self.kernel = kernel
         self._patience = patience
-        self._deadline = time.monotonic() + patience
+        # Only waiting uses it up: the time that the host's own disk takes is not the sandbox's.
+        self._seconds_left = patience
 
     async def list(self, path: str, deep: bool, unlock: bool = False) -> tuple[list[Entry], int]:
         """What is under a folder, or a file's own entry as "", and how many were left out."""
@@ -135,8 +136,11 @@ class Transfer:
             await self._collect(*window.popleft())
 
     async def _collect(self, step: _Step, size: int, answer: asyncio.Future[Frame | None]) -> int:
-        self._deadline += _SECONDS_PER_CALL + size * _SECONDS_PER_BYTE
-        if not await settled(answer, min(self._deadline - time.monotonic(), self._patience)):
+        self._seconds_left += _SECONDS_PER_CALL + size * _SECONDS_PER_BYTE
+        started = time.monotonic()
+        answered = await settled(answer, min(self._seconds_left, self._patience))
+        self._seconds_left -= time.monotonic() - started
+        if not answered:
             if self._fatal:
                 self.kernel.condemn(Death("unresponsive"))
             message = "The sandbox stopped answering, and was replaced"
@@ -148,10 +152,7 @@ class Transfer:
         if code is not None:
             raise _os_error(code, str(frame.meta.get("message")), step.name or ".")
         if step.then:
-            # The time that the host's own disk takes is not the sandbox's.
-            before = time.monotonic()
             step.then(frame)
-            self._deadline += time.monotonic() - before
         return size
 
     def _fault(self, what: str) -> OSError:

@@ -92,7 +92,8 @@ class AsyncFiles:
     async def download(self, path: HostPath, destination: HostPath | None = None) -> Path:
         """Copy a file or a folder to the host, and return where it is. Links are left out.
 
-        A folder's contents go into `destination`. So does a file, if that is an existing folder.
+        A folder's contents go into `destination`. So does a file, if that is an existing folder,
+        and a folder that is named like a file, such as `data.parquet`.
         """
         name = workspace_path(path)
         if destination is None and not name:
@@ -105,8 +106,9 @@ class AsyncFiles:
             if skipped:
                 raise LimitExceeded(f"{path} has over {MAX_FILES:,} files, or too long a path.")
             is_one = _is_one_file(entries)
-            into = place.is_dir() or str(destination).endswith("/")
-            root = place / base if is_one and into else place
+            into = destination is not None and (place.is_dir() or str(destination).endswith("/"))
+            # A cell can make "report.csv" a folder, and so choose which files there are replaced.
+            root = place / base if into and (is_one or "." in base) else place
             files = {join(name, e.path): e for e in entries if is_one or e.is_file}
             self._check_size(path, sum(file.size for file in files.values()))
             landing = local.Landing(root)
