@@ -27,6 +27,15 @@ async def in_thread(function: Callable[[], T]) -> T:
     return await running
 
 
+def check_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """From another loop a call would wait for ever, as nothing there reads the sandbox."""
+    if loop is not asyncio.get_running_loop():
+        raise RuntimeError(
+            "An AsyncPool and its sessions belong to the event loop that opened it. "
+            "Use them within one asyncio.run(), or use Pool."
+        )
+
+
 def resolve(future: asyncio.Future[T], value: T) -> None:
     if not future.done():
         future.set_result(value)

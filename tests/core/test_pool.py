@@ -103,6 +103,14 @@ async def test_blocking_api_works_inside_a_running_loop(pool):
         assert await asyncio.to_thread(evaluate, session, "x") == 1
 
 
+def test_call_from_another_event_loop_is_refused_and_harms_nothing(pool, session):
+    other = session._core
+    for call in (lambda: other.run("1"), other.files.list, other.close, pool._core.close):
+        with pytest.raises(RuntimeError, match="event loop that opened it"):
+            asyncio.run(call())
+    assert session.run("1").value == "1"
+
+
 def test_bad_argument_to_run_costs_no_sandbox(pool):
     before = pool.stats().leases
     with pytest.raises(TypeError, match="text"):

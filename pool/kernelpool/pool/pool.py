@@ -20,7 +20,7 @@ from ..session import AsyncSession, Checkpoint
 from ..session.session import FORKED, OnOutput
 from ..session.tools import Functions, Toolbox
 from ..spec import Spec
-from ..tasks import Tasks, in_thread, settled
+from ..tasks import Tasks, check_loop, in_thread, settled
 from .description import describe
 from .events import Event, Observers
 from .leases import Leases
@@ -210,6 +210,8 @@ class AsyncPool:
         if self._pid not in (0, os.getpid()):
             return
         if not self._closing:
+            if self._is_open and self._opening:
+                check_loop(self._opening.get_loop())
             self._closing = asyncio.get_running_loop().create_task(self._close())
         if not self._closing.done():
             await asyncio.shield(self._closing)
@@ -230,8 +232,8 @@ class AsyncPool:
                 opening.result()
         if self._closing:
             raise Closed("The pool was closed.", "pool_closed")
-        if self._opening and self._opening.get_loop() is not asyncio.get_running_loop():
-            raise RuntimeError("An AsyncPool belongs to the event loop that opened it.")
+        if self._opening:
+            check_loop(self._opening.get_loop())
 
     async def _start(self) -> None:
         settings, backend, leases = self._settings, self._backend, None

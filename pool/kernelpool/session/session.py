@@ -15,7 +15,7 @@ from ..errors import Closed, LimitExceeded
 from ..kernel import Message
 from ..records import Variable
 from ..result import Output, Result
-from ..tasks import Tasks, settled
+from ..tasks import Tasks, check_loop, settled
 from ..text import one_line
 from .capture import capture
 from .cell import Cell
@@ -62,6 +62,7 @@ class AsyncSession:
         self._tasks = tasks
         self._landlord = landlord
         self._pid = os.getpid()
+        self._loop = asyncio.get_running_loop()
         self._seat = Seat(settings, supply, tasks)
         self._turns = Turns(self._seat, settings, tasks)
         self._history = History()
@@ -161,8 +162,10 @@ class AsyncSession:
 
     async def close(self) -> None:
         """End the lease, and delete any stored state. The sandbox goes in the background."""
-        if os.getpid() == self._pid and (deletion := self._end("closed")):
-            await asyncio.shield(deletion)
+        if os.getpid() == self._pid and not self._closed:
+            check_loop(self._loop)
+            if deletion := self._end("closed"):
+                await asyncio.shield(deletion)
 
     # The rest is for the pool, the blocking face and the adapters.
 
@@ -265,6 +268,7 @@ class AsyncSession:
 
     def _in_use(self) -> contextlib.AbstractContextManager[None]:
         self._check_open()
+        check_loop(self._loop)
         return self._expiry.held()
 
     def _on_expiry(self, reason: str) -> None:
