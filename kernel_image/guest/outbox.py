@@ -73,7 +73,7 @@ class Outbox:
     def add_message(self, frame: Frame) -> None:
         """`frame.meta["text"]` is how many of its bytes are plain text; the rest is rich."""
         kind, text = frame.meta["type"], frame.meta.pop("text", 0)
-        self._clipped |= frame.meta.pop("clipped", False)
+        clipped = frame.meta.pop("clipped", False)
         self._dropped += frame.meta.pop("dropped", 0)
         rich = max(len(frame.body) - text, 0) + (0 if text else _MESSAGE_OVERHEAD)
         is_new = kind in _NEW_OUTPUTS
@@ -88,7 +88,10 @@ class Outbox:
                 self._verdicts[f"display {place}"] = frame
             else:
                 self._dropped += 1
+                return
+            self._clipped |= clipped
             return
+        self._clipped |= clipped
         self._text_room -= text
         self._rich_room -= rich
         if is_new:

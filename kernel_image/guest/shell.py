@@ -81,11 +81,17 @@ class Shell(ZMQInteractiveShell):
         else:
             super().showtraceback(*args, **kwargs)
 
+    def show_usage_error(self, exc: BaseException) -> None:
+        # The base class prints it, and the reply would then tell of it a second time.
+        self._showtraceback(type(exc), exc, [f"UsageError: {exc}"])
+
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
         super()._showtraceback(etype, evalue, list(_without_repeats(stb)))
 
     def system(self, cmd: str) -> None:
         """`!command`, on a pipe. On IPython's terminal, one that reads input would never end."""
+        if cmd.rstrip().endswith("&"):
+            raise OSError("Background processes not supported. Use subprocess.Popen.")
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         with subprocess.Popen(
             self.var_expand(cmd, depth=1),
@@ -97,8 +103,6 @@ class Shell(ZMQInteractiveShell):
         ) as child:
             assert child.stdout
             try:
-                if cmd.rstrip().endswith("&"):
-                    raise OSError("Background processes not supported. Use subprocess.Popen.")
                 while data := child.stdout.read(65536):
                     sys.stdout.write(decoder.decode(data))  # which %%capture may have replaced
             except BaseException:

@@ -39,6 +39,10 @@ def test_error_is_named(run, code, name):
     assert name in result.to_text(500)
 
 
+def test_unknown_magic_is_told_once(run):
+    assert run("%nope").to_text() == "UsageError: Line magic function `%nope` not found."
+
+
 @pytest.mark.parametrize(
     "code", ["a\0b", "class Odd(Exception):\n    def __str__(self): 1 / 0\nraise Odd", "'\ud83d' +"]
 )

@@ -111,6 +111,12 @@ def test_rich_output(small):
     assert "2 displayed items did not fit" in result.notice
 
 
+def test_display_of_too_much_text_names_the_limit_on_text(small):
+    result = small.run("display('x' * 5000)")
+    assert (result.outputs, result.truncated) == ([], True)
+    assert result.notice.startswith("1 displayed item did not fit the limits of 1000 bytes of text")
+
+
 def test_output_count(shared_session):
     result = shared_session.run("for n in range(10_050): display({'a/b': ''}, raw=True)\n'end'")
     assert (result.status, result.value, result.truncated) == ("ok", "'end'", True)

@@ -68,6 +68,12 @@ def test_cell_that_ignores_sigint_is_replaced_after_the_grace(gentle):
     assert gentle.files.read("kept") == b"1"
 
 
+def test_kernel_that_the_interrupt_itself_kills_is_a_timeout_and_no_crash(gentle):
+    result = gentle.run(STUBBORN.replace("SIG_IGN", "SIG_DFL"), timeout=1.5)
+    assert (result.status, result.exit_code, result.state) == ("timeout", 124, "lost")
+    assert result.notice.startswith("Timeout: ")
+
+
 @contextlib.contextmanager
 def ctrl_c(when, round_trip):
     def press():

@@ -8,6 +8,7 @@ from support.cells import BLOW_UP, evaluate
 TIGHT = Limits(memory="256m", cpus=0.5, pids=32, open_files=64, workspace="8m", tmp="4m")
 
 FILL = "with open({!r}, 'wb') as f:\n    for _ in range({}): f.write(bytes(2**20))"
+WOULD_BLOCK = "import socket; a, b = socket.socketpair(); a.recv(1, socket.MSG_DONTWAIT)"
 SPAWN = """
 import subprocess
 children = []
@@ -70,7 +71,9 @@ def test_wall_explains_itself_and_keeps_the_state(tight, code, words):
     assert result.notice in result.to_text(300)
 
 
-@pytest.mark.parametrize("code", ["1 / 0", "open('absent')", "print('No space left on device')"])
+@pytest.mark.parametrize(
+    "code", ["1 / 0", "open('absent')", "print('No space left on device')", WOULD_BLOCK]
+)
 def test_no_wall_is_blamed_for_an_ordinary_cell(tight, code):
     assert tight.run(code).notice is None
 

@@ -19,6 +19,7 @@ from .notices import Loss
 from .seat import Seat
 
 GRACE_SECONDS = 2.0
+_KILLED_BY_SIGINT = ("exit", -2)
 
 Halt = Literal["timeout", "interrupted"]
 _EXIT_CODES = {"ok": 0, "error": 1, "timeout": 124, "oom": 137, "interrupted": 130}
@@ -101,6 +102,7 @@ class Cell:
             # The result may say "restored" only once it is so. If this fails, the next call tries.
             with contextlib.suppress(KernelPoolError):
                 await seat.live()
+        death = death and self._blame_the_halt(death, exchange, seat)
         return self._result(exchange, death, seat, earlier, settings, seconds)
 
     async def _attend(self, kernel: Kernel, exchange: Exchange, seat: Seat) -> None:
@@ -126,15 +128,26 @@ class Cell:
                 kernel.interrupt()
                 if await settled(self._wake, GRACE_SECONDS / 2):
                     return
-        why = Loss(notices.IGNORED_INTERRUPT)
-        if self.quiet:
-            why = Loss(notices.NO_ANSWER)
-        elif self.halted == "timeout":
-            why = Loss(notices.timeout(self._timeout), advice=notices.TIMEOUT_ADVICE)
         if seat.kernel is kernel:
-            await settled(seat.bury(why, self.halted), None)
+            await settled(seat.bury(self._why(notices.IGNORED_INTERRUPT), self.halted), None)
         await settled(kernel.died, None)
         exchange.reply = None  # one that crossed our STOP speaks of a state that is gone
+
+    def _why(self, if_interrupted: str) -> Loss:
+        if self.quiet:
+            return Loss(notices.NO_ANSWER)
+        if self.halted == "timeout":
+            return Loss(notices.timeout(self._timeout), advice=notices.TIMEOUT_ADVICE)
+        return Loss(if_interrupted)
+
+    def _blame_the_halt(self, death: Death, exchange: Exchange, seat: Seat) -> Death:
+        """A kernel that our own SIGINT killed has not crashed."""
+        ours = self.halted and exchange.interrupted
+        if not (ours and (death.cause, death.status) == _KILLED_BY_SIGINT and seat.untold):
+            return death
+        why = self._why(notices.INTERRUPTED)
+        seat.untold[-1] = replace(seat.untold[-1], what=why.what, advice=why.advice)
+        return Death("stopped")
 
     def _end(self) -> None:
         self._ended = True

@@ -186,7 +186,8 @@ def truncation(exchange: Exchange, limits: Limits) -> list[str]:
     if exchange.dropped:
         notices.append(
             f"{count(exchange.dropped, 'displayed item')} did not fit the limits of "
-            f"{format_size(limits.rich_output)} and {MAX_OUTPUTS:,} outputs. "
+            f"{format_size(limits.output)} of text, {format_size(limits.rich_output)} of images "
+            f"and HTML, and {MAX_OUTPUTS:,} outputs. "
             "Show fewer or smaller ones, or save them to files."
         )
     return notices
@@ -199,9 +200,11 @@ _NO_NETWORK = re.compile(
 )
 _NO_OPTIONAL = re.compile(r"Missing optional dependency|`Import \S+` failed")
 _NO_PROCESSES = re.compile(
-    r"can't start new thread|BlockingIOError: \[Errno 11\]|[Cc]annot fork|fork: retry"
-    "|pthread_create failed"
+    "can't start new thread|[Cc]annot fork|fork: retry|pthread_create failed"
 )
+# A fork that is refused gives the same error as a socket or a lock that would block.
+_WOULD_BLOCK = "BlockingIOError: [Errno 11]"
+_FORKS = re.compile("fork|spawn|_execute_child")
 
 
 # How a shell or pip words a failure. Such a cell ends well, with this in what it printed.
@@ -246,7 +249,8 @@ def wall(error: CellError | None, printed: str, settings: Settings) -> str | Non
         )
     if "Too many open files" in text:
         return f"A process may have {limits.open_files} files open. Close them, as `with` does."
-    if _NO_PROCESSES.search(text):
+    forked = _FORKS.search(error.traceback[-1000:] or text)
+    if _NO_PROCESSES.search(text) or (_WOULD_BLOCK in text and forked):
         return (
             f"Too many processes: this sandbox allows {limits.pids}, threads included. "
             "Use fewer workers, and end the ones that are running."
