@@ -71,6 +71,8 @@ class _Relay:
         message = self._session.msg(
             frame.meta["type"], frames.load(content), metadata=frame.meta.get("metadata")
         )
+        if name := frame.meta.get("header", {}).get("msg_id"):  # Output widgets go by the client's
+            message["msg_id"] = message["header"]["msg_id"] = name
         self._request, self._message_id = frame, message["msg_id"]
         self._session.send(self._shell, message, buffers=list(buffers))
 
