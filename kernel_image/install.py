@@ -61,6 +61,8 @@ def add_user() -> None:
         folder.mkdir(parents=True, exist_ok=True)
     os.chown("/workspace", UID, UID)
     os.chmod("/tmp", 0o1777)
+    # Code written for E2B looks for its files there.
+    link(Path("/home/user"), Path("/workspace"))
 
 
 def link_what_the_base_lacks() -> None:

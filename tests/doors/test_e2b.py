@@ -84,6 +84,7 @@ def test_files(sandbox):
     files, data = sandbox.files, os.urandom(3 * 2**20)
     assert files.write('/home/user/a/é "1".txt', "naïve").path == '/workspace/a/é "1".txt'
     assert sandbox.run_code("open('a/é \"1\".txt').read()").text == "naïve"
+    assert sandbox.run_code("open('/home/user/a/é \"1\".txt').read()").text == "naïve"
     assert files.read('~/a/é "1".txt') == "naïve"
     for options in ({}, {"gzip": True}, {"use_octet_stream": False}):
         files.write("big", io.BytesIO(data), **options)

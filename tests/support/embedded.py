@@ -15,6 +15,5 @@ def traces(sandbox_id):
                 found.append(f"process {process.name}")
     mounts = Path("/proc/self/mountinfo").read_text().splitlines()
     found += [f"mount {line.split()[4]}" for line in mounts if sandbox_id in line]
-    # With a pattern, so that this command is not itself such a process.
     search = ["find", "/sys/fs/cgroup", "/run", "-name", f"*{sandbox_id}*", "-prune"]
     return found + subprocess.run(search, capture_output=True, text=True).stdout.split()

@@ -24,7 +24,31 @@ _READ_SIZE = 96 * 1024
 _READS_PER_TURN = 16
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+class _PipeEnd:
+    """As much of a socket as a Link needs."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def fileno(self) -> int:
+        return self._number
+
+    def recv(self, size: int) -> bytes:
+        return os.read(self._number, size)
+
+    def send(self, data: memoryview) -> int:
+        return os.write(self._number, data)
+
+    def close(self) -> None:
+        number, self._number = self._number, -1
+        if number >= 0:
+            os.close(number)
+
+    __del__ = close
+
+
+_sockets: weakref.WeakSet[socket.socket | _PipeEnd] = weakref.WeakSet()
 # Held across a fork, so that no child gets a socket that is made but not yet listed.
 _sockets_lock = threading.RLock()
 
@@ -52,13 +76,17 @@ if hasattr(os, "register_at_fork"):
 class Link:
     """A full-duplex byte stream. Input stays in the kernel until it is asked for."""
 
-    def __init__(self, family: int, connected: socket.socket | None = None) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, family: int) -> None:
         with _sockets_lock:
-            self._socket = connected or socket.socket(family, socket.SOCK_STREAM)
+            self._socket = socket.socket(family, socket.SOCK_STREAM)
             _sockets.add(self._socket)
         self._socket.setblocking(False)
-        self._number = self._socket.fileno()
+        self._use(self._socket, self._socket)
+
+    def _use(self, source: socket.socket | _PipeEnd, sink: socket.socket | _PipeEnd) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._source, self._sink = source, sink
+        self._number, self._sink_number = source.fileno(), sink.fileno()
         self._unsent: deque[memoryview] = deque()
         self._waiter: asyncio.Future[None] | None = None
         self._watching = False
@@ -68,20 +96,28 @@ class Link:
 
     @classmethod
     @contextmanager
-    def pair(cls) -> Iterator[tuple[Link, int]]:
-        """A link, and its other end for a child process, which is closed here afterwards."""
+    def pipes(cls) -> Iterator[tuple[Link, int, int]]:
+        """A link, and a child process's stdin and stdout, which are closed here afterwards.
+
+        Not a pair of sockets: on one of those, gVisor can see an end of input that never came.
+        """
         with _sockets_lock:
-            ours, theirs = socket.socketpair()
-            _sockets.add(theirs)
-            link = cls(socket.AF_UNIX, ours)
+            stdin, sink = map(_PipeEnd, os.pipe())
+            source, stdout = map(_PipeEnd, os.pipe())
+            _sockets.update((stdin, sink, source, stdout))
+        for end in (source, sink):
+            os.set_blocking(end.fileno(), False)
+        link = cls.__new__(cls)
+        link._use(source, sink)
         try:
-            yield link, theirs.fileno()
+            yield link, stdin.fileno(), stdout.fileno()
         except BaseException:
             link.close()
             raise
         finally:
             with _sockets_lock:
-                theirs.close()
+                stdin.close()
+                stdout.close()
 
     @classmethod
     async def to_path(cls, path: str) -> Link:
@@ -115,6 +151,7 @@ class Link:
                         self._socket, server_hostname=host, do_handshake_on_connect=False
                     )
                     _sockets.add(secure)
+                self._source = self._sink = secure
                 await self._shake_hands(secure)
         except BaseException:
             self.close()
@@ -138,7 +175,7 @@ class Link:
             await asyncio.sleep(0)
         while not self._closed:
             try:
-                return self._socket.recv(_READ_SIZE)
+                return self._source.recv(_READ_SIZE)
             except _NOT_READY:
                 await self._readable()
                 self._reads = 0
@@ -167,17 +204,17 @@ class Link:
         if data and self._writable:
             self._unsent.append(memoryview(bytes(data)))
             if len(self._unsent) == 1 and not self._flush():
-                self._loop.add_writer(self._number, self._on_writable)
+                self._loop.add_writer(self._sink_number, self._on_writable)
 
     def _on_writable(self) -> None:
         if self._flush():
-            self._loop.remove_writer(self._number)
+            self._loop.remove_writer(self._sink_number)
 
     def _flush(self) -> bool:
         unsent = self._unsent
         try:
             while unsent:
-                sent = self._socket.send(unsent[0])
+                sent = self._sink.send(unsent[0])
                 if sent < len(unsent[0]):
                     unsent[0] = unsent[0][sent:]
                 else:
@@ -197,8 +234,9 @@ class Link:
         self._unsent.clear()
         if not self._loop.is_closed():
             self._loop.remove_reader(self._number)
-            self._loop.remove_writer(self._number)
+            self._loop.remove_writer(self._sink_number)
             if self._waiter is not None and not self._waiter.done():
                 self._waiter.set_result(None)
         with _sockets_lock:
-            self._socket.close()
+            self._source.close()
+            self._sink.close()

@@ -2,12 +2,14 @@ import json
 import secrets
 import subprocess
 import sys
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 from slow.kubernetes.cluster import FOLDER, MANIFESTS, get, killed, kubectl
 
 from kernelpool import BackendError, Limits
-from support.cells import evaluate
+from support.cells import evaluate, in_thread
 
 
 def test_namespace_enforces_restricted_and_the_pod_is_admitted(session):
@@ -61,6 +63,20 @@ def test_verify_finds_every_wall_but_the_waived_one(pool_options):
 def test_one_refusal_names_every_missing_wall(make_pool):
     with pytest.raises(BackendError, match=r"podPidsLimit.*waive=\['noexec', 'processes'\]"):
         make_pool(waive=(), limits=Limits(memory="256m", pids=64))
+
+
+def test_allow_hosts_works_once_ip_sockets_are_accepted(make_pool, tmp_path):
+    (tmp_path / "page").write_text("hello")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        host = f"127.0.0.1:{server.server_port}"
+        with pytest.raises(BackendError, match=r"waive=\['network', 'noexec'\]"):
+            make_pool(allow_hosts=[host])
+        session = make_pool(allow_hosts=[host], waive=["network", "noexec"]).lease()
+        in_thread(server.handle_request)
+        code = f"import urllib.request as r; r.urlopen('http://{host}/page').read()"
+        assert evaluate(session, code) == b"hello"
+    assert evaluate(session, "open('/packages/x', 'w').write('x')") == 1
 
 
 def test_policy_that_is_accepted_but_not_enforced_is_refused(make_pool):

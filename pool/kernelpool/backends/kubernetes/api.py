@@ -110,7 +110,7 @@ class Api:
 
         async def connect(credentials: Credentials) -> aiohttp.ClientWebSocketResponse:
             try:
-                return await self._http.ws_connect(
+                socket: aiohttp.ClientWebSocketResponse = await self._http.ws_connect(
                     f"{self.server}{self.pods}/{pod}/exec",
                     params=query,
                     protocols=[_EXEC_PROTOCOL],
@@ -124,6 +124,7 @@ class Api:
                 if error.status != 403:
                     why = f"exec into the pod {pod} gave status {error.status}"
                 raise _refusal(error.status, why) from None
+            return socket
 
         with self._translated():
             return await asyncio.wait_for(self._persist(connect), CALL_SECONDS)

@@ -13,6 +13,8 @@ from .runtime import environment
 from .state import PREFIX
 
 ROOT = Path("/sys/fs/cgroup")
+# Under one parent, sandboxes compete for CPU time with each other, and as one with all else.
+_PARENT = "/kernelpool"
 
 # For each wall: the controller, and the file that holds the limit.
 _FILES = {
@@ -59,8 +61,12 @@ class Cgroups:
         """Every cgroup that a runtime may make for a sandbox."""
         if self.version == "v1":
             mounted = (file.parent for file in ROOT.glob("*/cgroup.procs"))
-            return [str(each / name) for each in mounted if not each.is_symlink()]
+            return [f"{each}{self.parent}/{name}" for each in mounted if not each.is_symlink()]
         return [] if self.version == "none" else [str(self._folder(name, ""))]
+
+    def own_parents(self) -> list[str]:
+        """The cgroups that exist only to hold sandboxes. The last keeper removes them."""
+        return [os.path.dirname(each) for each in self.folders("x") if self.parent == _PARENT]
 
     def oom_file(self, name: str) -> str | None:
         file = "memory.events" if self.version == "v2" else "memory.oom_control"
@@ -87,9 +93,8 @@ class Cgroups:
         return missing
 
     def _folder(self, name: str, controller: str) -> Path:
-        if self.version == "v1":
-            return ROOT / controller / name
-        return ROOT / self.parent.lstrip("/") / (f"{name}.scope" if self.systemd else name)
+        top = ROOT / controller if self.version == "v1" else ROOT
+        return top / self.parent.lstrip("/") / (f"{name}.scope" if self.systemd else name)
 
 
 def find_cgroups() -> Cgroups:
@@ -101,7 +106,7 @@ def find_cgroups() -> Cgroups:
         if not os.access(ROOT, os.W_OK):
             return _none("mount /sys/fs/cgroup writable (in a container, make it privileged)")
         # Where systemd runs, it switches controllers on and off in all that it has not handed over.
-        parent = "/system.slice" if systemd else ""
+        parent = "/system.slice" if systemd else _PARENT
         return _v2(ROOT, parent, systemd, "enable the controller in the kernel or the outer cgroup")
     uid, env = os.geteuid(), environment()
     manager = f"/user.slice/user-{uid}.slice/user@{uid}.service"
@@ -133,7 +138,7 @@ def _v1() -> Cgroups:
             lacks[wall] = _NO_SWAP_ACCOUNT
         elif wall == "cpu" and not (ROOT / controller / file).exists():
             lacks[wall] = "use a kernel that was built with CONFIG_CFS_BANDWIDTH"
-    return Cgroups("none" if set(lacks) == WALLS else "v1", lacks=lacks)
+    return Cgroups("none" if set(lacks) == WALLS else "v1", _PARENT, lacks=lacks)
 
 
 def _v2(granted: Path, parent: str, systemd: bool, mend: str) -> Cgroups:

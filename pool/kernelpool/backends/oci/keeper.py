@@ -3,8 +3,8 @@
 It stands in for a daemon. It runs in a session of its own, so it outlives `kill -9` of the owner,
 and it imports nothing of kernelpool, so it starts fast.
 
-Descriptor 0 leads to the owner, and carries lines of JSON. Descriptor 1 becomes the sandbox's stdin
-and stdout, and nothing that goes over it passes through here.
+Its stdin and stdout lead to the owner, and carry lines of JSON. Its arguments are the sandbox's
+name, for `ps`, and two descriptors: the sandbox's stdin and stdout, whose bytes never pass here.
 
     owner                              keeper
     the plan                      ->   {"error": text or null}, once the sandbox is created
@@ -22,6 +22,7 @@ import json
 import os
 import select
 import signal
+import sys
 import time
 
 TYPE_CHECKING = False  # importing typing would take longer than all the rest
@@ -32,14 +33,17 @@ if TYPE_CHECKING:
 COMMAND_SECONDS = 60
 PLAN = "plan.json"
 
-_OWNER, _STREAM = 0, 1
+_OWNER, _TO_OWNER = 0, 1
 _STDERR_TAIL = 8 * 1024
 _PR_SET_CHILD_SUBREAPER = 36
 _MNT_DETACH = 2
 
 
 class Keeper:
-    def __init__(self) -> None:
+    def __init__(self, stream: list[int]) -> None:
+        self._stream = stream
+        for number in stream:
+            os.set_inheritable(number, False)
         self._libc = ctypes.CDLL(None)
         # The runtime exits once it has made the sandbox, whose exit code then comes to us.
         self._libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -58,13 +62,16 @@ class Keeper:
         self._oom_file: int | None = None
         self._oom = False
         self._pid = 0
-        self._stderr = -1
+        self._stderr = self._company = -1
         self._plan: dict[str, Any] = self._next_line() or {}
 
     def serve(self) -> None:
         if not self._plan:
             return
         os.umask(0o022)
+        # Shared by all keepers, so that none removes a parent cgroup that another is about to use.
+        self._company = os.open(os.path.dirname(self._plan["folder"]), os.O_RDONLY)
+        fcntl.flock(self._company, fcntl.LOCK_SH)
         try:
             if "config" in self._plan:
                 error = self._create()
@@ -88,7 +95,7 @@ class Keeper:
                 with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
                     json.dump(content, file)
             create = ["create", "--bundle", folder, "--pid-file", f"{folder}/pid"]
-            error, self._stderr = self._run(create, _STREAM)
+            error, self._stderr = self._run(create, self._stream)
             if not error:
                 with open(f"{folder}/pid", "rb") as pid:
                     self._pid = int(pid.read())
@@ -96,15 +103,16 @@ class Keeper:
             return error
         except OSError as fault:
             return str(fault)
-        finally:
-            # With our copy open, the owner would not see the stream end.
-            os.dup2(self._null, _STREAM)
 
     def _end(self) -> None:
         if self._pid and self._pid not in self._exits:
             # It is our child and not yet reaped, so the number cannot be another's.
             os.kill(self._pid, signal.SIGKILL)
             self._wait(lambda: self._pid in self._exits, COMMAND_SECONDS)
+        # Only now does the owner see the stream end. gVisor closes it before it exits, and a kill
+        # in between would hide the exit code.
+        for number in self._stream:
+            os.close(number)
         self._note_oom()
         self._run(["delete", "--force"])
         # A runtime that was killed halfway knows nothing of the cgroups that it made.
@@ -117,19 +125,30 @@ class Keeper:
             # Newer versions of gVisor keep a network namespace mounted there.
             self._libc.umount2(os.fsencode(f"{self._plan['folder']}/state/null-netns"), _MNT_DETACH)
             _remove_folder(self._plan["folder"])
+        self._leave_company()
         stderr = self._tails.get(self._stderr, b"").decode(errors="replace")
         self._say(
             ending={"exit_code": self._exits.get(self._pid), "oom": self._oom, "stderr": stderr}
         )
 
-    def _run(self, arguments: list[str], stdio: int | None = None) -> tuple[str | None, int]:
+    def _leave_company(self) -> None:
+        fcntl.flock(self._company, fcntl.LOCK_UN)
+        try:
+            fcntl.flock(self._company, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for path in filter(os.path.isdir, self._plan.get("parent_cgroups", ())):
+                os.rmdir(path)
+        except OSError:
+            pass  # we are not the last
+        os.close(self._company)
+
+    def _run(self, arguments: list[str], stdio: list[int] | None = None) -> tuple[str | None, int]:
         """Run the runtime. Returns why it failed, if it did, and the pipe that was its stderr."""
         plan = self._plan
         command = [*plan["runtime"], "--root", f"{plan['folder']}/state", *arguments, plan["name"]]
         pipe, theirs = os.pipe()
         self._open_pipes.add(pipe)
         self._tails[pipe] = b""
-        stdio = self._null if stdio is None else stdio
+        stdio = stdio or [self._null] * 2
         try:
             pid = os.posix_spawn(
                 command[0],
@@ -137,7 +156,7 @@ class Keeper:
                 os.environ,
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, source, number)
-                    for number, source in enumerate((stdio, stdio, theirs))
+                    for number, source in enumerate((*stdio, theirs))
                 ],
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )
@@ -162,7 +181,7 @@ class Keeper:
         data = json.dumps(message).encode() + b"\n"
         try:
             while data:
-                data = data[os.write(_OWNER, data) :]
+                data = data[os.write(_TO_OWNER, data) :]
         except OSError:
             self._owner_gone = True
 
@@ -252,4 +271,4 @@ def _remove_folder(path: str) -> None:
 
 
 if __name__ == "__main__":
-    Keeper().serve()
+    Keeper([int(number) for number in sys.argv[2:]]).serve()

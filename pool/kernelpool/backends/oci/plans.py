@@ -123,6 +123,7 @@ def _plan(
         "folder": str(Path(state.folder(), name)),
         "runtime": host.runtime.command(systemd=cgroups.systemd),
         "cgroups": cgroups.folders(name),
+        "parent_cgroups": cgroups.own_parents(),
         "oom_file": cgroups.oom_file(name),
         "links": {},
         "config": config,

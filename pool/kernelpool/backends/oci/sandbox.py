@@ -37,11 +37,16 @@ class Keeper:
         self._heard = b""
         self._ending: Ending | None = None
         try:
-            with Link.pair() as (self._control, control), Link.pair() as (self.stream, stream):
+            with (
+                Link.pipes() as (self._control, stdin, stdout),
+                Link.pipes() as (self.stream, *stream),
+            ):
+                arguments = [plan["name"], *map(str, stream)]
                 self._process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", keeper.__file__, plan["name"]],
-                    stdin=control,
-                    stdout=stream,
+                    [sys.executable, "-I", "-S", keeper.__file__, *arguments],
+                    stdin=stdin,
+                    stdout=stdout,
+                    pass_fds=stream,
                     stderr=subprocess.DEVNULL,
                     cwd="/",
                     env=environment(),
