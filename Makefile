@@ -15,6 +15,7 @@ demo: .venv/.package  ## Run the demo
 
 test: test-tools  ## Run the tests
 	options=$$($(BIN)/python scripts/ensure-engine --for-tests) && \
+	KERNELPOOL_BASE=host $(BIN)/kernelpool image build && \
 	$(BIN)/python -m pytest -n 3 --dist loadfile $$options
 
 lint: .venv/.dev  ## Check style, types and the direction of imports

@@ -17,6 +17,7 @@ from kernelpool.backends.link import Link
 from kernelpool.backends.oci import OciBackend, runtime
 from kernelpool.errors import BackendError
 from support.daemons import Podman
+from support.needs import need_root
 
 ENSURE_ENGINE = Path(__file__).parents[2] / "scripts/ensure-engine"
 
@@ -34,6 +35,7 @@ def _bare_machine(monkeypatch, tmp_path):
 
 
 def test_with_no_engine_it_takes_the_embedded_backend_and_says_so_once(make_pool, capsys, caplog):
+    need_root()
     caplog.set_level(logging.INFO, "kernelpool")
     pools = [make_pool(warm=0), make_pool(warm=0)]
     assert [pool.stats().backend for pool in pools] == ["oci", "oci"]

@@ -16,6 +16,7 @@ from docker.errors import NotFound
 from kernelpool.backends.docker import connect
 from kernelpool.errors import BackendError
 from support.daemons import Daemon, wait_until
+from support.needs import need_program
 
 from .probe import Opener, ask, read_exactly
 
@@ -32,7 +33,7 @@ def registry(tmp_path: Path) -> Iterator[str]:
         with socket.socket() as probe:
             return probe.connect_ex(address) == 0
 
-    command = ["docker-registry", "serve", str(tmp_path / "config.yml")]
+    command = [need_program("docker-registry"), "serve", str(tmp_path / "config.yml")]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             wait_until(listening, "the registry")

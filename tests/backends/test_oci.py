@@ -6,7 +6,6 @@ import asyncio
 import itertools
 import os
 import platform
-import shutil
 import subprocess
 import sys
 
@@ -24,6 +23,7 @@ from kernelpool.verify import verify
 from support.cells import BLOW_UP
 from support.daemons import wait_until
 from support.embedded import traces
+from support.needs import need_program, need_root
 
 from .probe import ask
 from .test_lifecycle import alive, owner
@@ -44,6 +44,11 @@ from .test_walls import (  # noqa: F401  (pytest runs them here, with this file'
     test_promotion_raises_the_cpu_share_and_leaves_every_limit,
     test_seccomp_denies_what_is_not_listed,
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _root():
+    need_root()
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +109,7 @@ def test_conversation_under_gvisor_goes_on_after_an_oom(make_pool):
 
 
 def test_crun_runs_a_kernel_and_tells_an_oom():
-    assert shutil.which("crun"), "crun is missing: apt-get install crun"
+    need_program("crun")
     # It refuses a host that has both versions of cgroups mounted.
     one_version = "[ ! -d /sys/fs/cgroup/unified ] || mount -t tmpfs tmpfs /sys/fs/cgroup/unified"
     options = ("--runtime", "crun", "--memory", "256m")

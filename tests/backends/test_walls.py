@@ -17,6 +17,7 @@ from kernelpool.errors import BackendError
 from kernelpool.limits import MAX_FILES, MIB, Limits
 from kernelpool.spec import UID
 from support.daemons import REMAP_BASE, Daemon
+from support.needs import need_program, need_root
 
 from .probe import Opener, ask
 
@@ -298,6 +299,7 @@ async def test_mount_is_read_only(
 
 
 async def test_mount_leaves_out_the_mounts_beneath_it(open_backend: Opener, tmp_path: Path) -> None:
+    need_root()
     tmp_path.chmod(0o755)
     (inner := tmp_path / "inner").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", inner], check=True)
@@ -337,7 +339,7 @@ async def test_under_userns_remap_the_user_is_another_on_the_host(
 
 
 def test_apparmor_profile_compiles_under_its_name() -> None:
-    parser = ["apparmor_parser", "--skip-kernel-load", "--skip-cache"]
+    parser = [need_program("apparmor_parser"), "--skip-kernel-load", "--skip-cache"]
     subprocess.run([*parser, APPARMOR_FILE], check=True)
     names = subprocess.run([*parser, "--names", APPARMOR_FILE], capture_output=True, text=True)
     assert names.stdout.split() == [APPARMOR_NAME]

@@ -1,10 +1,13 @@
 import logging
+import sys
 
 import pytest
 
 from kernelpool import Limits
 from support.server import OTHER_TOKEN, TOKEN, Server
 from support.waiting import eventually
+
+collect_ignore = ["test_e2b.py"] if sys.version_info < (3, 11) else []  # E2B's SDK needs 3.11
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ import pytest
 
 from kernelpool.errors import BackendError
 from kernelpool.image import build, build_image, engine, ensure_image, hostbase
+from support.needs import need_program
 
 RACER = """
 import os, pickle, sys, docker
@@ -42,7 +43,7 @@ def registry(tmp_path):
         f"storage: {{filesystem: {{rootdirectory: '{tmp_path / 'registry'}'}}}}\n"
     )
     with subprocess.Popen(
-        ["docker-registry", "serve", settings],
+        [need_program("docker-registry"), "serve", settings],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,

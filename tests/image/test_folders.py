@@ -12,6 +12,7 @@ from kernelpool.backends.oci.images import provide_root, runner
 from kernelpool.errors import BackendError
 from kernelpool.image import folders, recipe
 from support.daemons import Podman
+from support.needs import need_root
 
 CHECK = ["python", "-I", "-B", "-c", "import alpha, beta; print(alpha.version, beta.version)"]
 
@@ -19,6 +20,7 @@ CHECK = ["python", "-I", "-B", "-c", "import alpha, beta; print(alpha.version, b
 @pytest.fixture
 def small(index, monkeypatch, tmp_path):
     """The real recipe, with pins of nothing but pip and alpha 1.0, and no bytecode to compile."""
+    need_root()
     index.add("alpha", "1.0")
     index.add("beta", "2.0")
     files = dict(recipe.load().files)

@@ -1,9 +1,11 @@
 """Each recipe, through its framework's own loop and its own API client."""
 
 import base64
+import sys
 
 import pytest
 
+NEWER = pytest.mark.skipif(sys.version_info < (3, 11), reason="the framework needs Python 3.11")
 PLOT = """
 import matplotlib.pyplot as plt
 squares = [n * n for n in range(1, 11)]
@@ -27,13 +29,16 @@ def check_tool_and_plot(requests):
     assert image["type"] == "input_image" and is_png(image["image_url"])
 
 
-@pytest.mark.parametrize("recipe", ["openai_agent.py", "pydantic_agent.py", "plain_loop.py"])
+@pytest.mark.parametrize(
+    "recipe", ["openai_agent.py", pytest.param("pydantic_agent.py", marks=NEWER), "plain_loop.py"]
+)
 def test_state_lasts_between_turns_and_the_plot_reaches_the_model(run_recipe, recipe):
     lines, requests = run_recipe(recipe, steps=TWO_TURNS)
     assert lines == ["Plotted.", "The sum is 385."]
     check_tool_and_plot(requests)
 
 
+@NEWER
 def test_langchain_has_a_session_for_each_thread(run_recipe):
     steps = [*TWO_TURNS, "squares", lambda told: told.splitlines()[-1]]
     lines, requests = run_recipe("langchain_agent.py", steps=steps)

@@ -17,6 +17,7 @@ from kernelpool.backends import docker
 from kernelpool.image import ensure_image, hostbase
 from support import containers
 from support.cells import evaluate
+from support.needs import need_program
 from support.server import TOKEN
 from support.waiting import eventually
 
@@ -36,8 +37,7 @@ def checkout(tmp_path):
     for name in ("pool", "kernel_image", "seccomp", "deploy"):
         shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".dockerignore"):
-        if (ROOT / name).exists():
-            shutil.copy(ROOT / name, tmp_path)
+        shutil.copy(ROOT / name, tmp_path)
     pip = (sys.executable, "-m", "pip", "download", "--dest=wheels")
     output(*pip, ".[server]", "hatchling", cwd=tmp_path)
     return tmp_path
@@ -74,7 +74,10 @@ def compose(checkout, base):
         "KERNELPOOL_PRELOAD": "none",
         "COMPOSE_HTTP_TIMEOUT": "300",
     }
-    program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    has_plugin = not subprocess.run(
+        ["docker", "compose", "version"], capture_output=True
+    ).returncode
+    program = ["docker", "compose"] if has_plugin else [need_program("docker-compose")]
     program += ["-p", f"test{secrets.token_hex(4)}", "-f", "deploy/compose/compose.yaml"]
 
     def run(*arguments):

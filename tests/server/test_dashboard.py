@@ -1,13 +1,13 @@
 """The page at /, in headless Chromium."""
 
 import concurrent.futures
-import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from kernelpool import connect
 from support.cells import SEGFAULT
+from support.needs import need_program
 from support.server import TOKEN
 
 MARKUP = "<img src=x onerror=alert(1)><b id=injected>"
@@ -24,10 +24,9 @@ plt.plot([1, 4, 9]);
 @pytest.fixture
 def browse(server):
     """Runs a function with a page, on a thread: Playwright leaves a running loop on its own."""
+    chromium = need_program("chromium", "chromium-browser")
 
     def visit(story):
-        chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-        assert chromium, "These tests need Chromium. On Debian: sudo apt install chromium"
         expect.set_options(timeout=120_000)
         with sync_playwright() as playwright:
             quiet = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]

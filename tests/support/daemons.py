@@ -34,6 +34,7 @@ import pytest
 from kernelpool.backends.docker import connect
 from kernelpool.backends.docker.endpoint import find_endpoint
 from kernelpool.image import ensure_image
+from support.needs import need_program, need_root
 
 #: Under userns-remap, the host's uid for root inside a container.
 REMAP_BASE = 2_000_000
@@ -100,6 +101,7 @@ class Daemon:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Daemon:
+        need_root()
         with ExitStack() as stack:
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kpd-")))
             self.folder.chmod(0o711)  # a remapped root must pass through
@@ -118,7 +120,7 @@ class Daemon:
             stack.callback(self._end_namespaces)
             assert self._holder.stdout
             said = self._holder.stdout.readline()
-            assert said == b"ready\n", f"cannot make namespaces (these tests need root): {said!r}"
+            assert said == b"ready\n", f"cannot make namespaces: {said!r}"
             self.start()
             self._cleanup = stack.pop_all()
         return self
@@ -240,8 +242,7 @@ class Daemon:
             "ip-masq": False,
         }
         if self._gvisor:
-            runsc = shutil.which("runsc")
-            assert runsc, "gVisor is missing: apt-get install runsc"
+            runsc = need_program("runsc")
             settings["runtimes"] = {"runsc": {"path": runsc, "runtimeArgs": ["--network=none"]}}
         if self._remap:
             settings["userns-remap"] = "daemon:daemon"
@@ -293,7 +294,7 @@ class Podman(Daemon):
         return ["sh", "-c", script, str(self.folder), "env", *settings, *service]
 
     def _configure(self) -> None:
-        assert shutil.which("podman"), "Podman is missing: apt-get install podman"
+        need_program("podman")
         (self.folder / "data").mkdir()
         for name, text in _PODMAN_SETTINGS.items():
             (self.folder / name).write_text(text.format(folder=self.folder))

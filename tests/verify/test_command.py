@@ -7,6 +7,7 @@ import subprocess
 
 from kernelpool.cli import main
 from kernelpool.verify.survey import CHECKS
+from support.needs import need_program
 
 
 def test_json_report_is_of_a_sandbox_with_the_users_settings(capsys, monkeypatch, tmp_path):
@@ -58,6 +59,6 @@ def test_sandbox_that_answers_nonsense_proves_nothing_and_cannot_steer_the_termi
 
 def test_printed_apparmor_profile_is_one_that_the_parser_takes(capsys):
     assert main(["apparmor"]) == 0
-    parser = ["apparmor_parser", "--skip-kernel-load", "--skip-cache", "--names"]
+    parser = [need_program("apparmor_parser"), "--skip-kernel-load", "--skip-cache", "--names"]
     names = subprocess.check_output(parser, input=capsys.readouterr().out, text=True)
     assert names.split() == ["kernelpool"]

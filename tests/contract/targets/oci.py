@@ -1,6 +1,14 @@
 """A pool in this process, on runc with no daemon."""
 
+from contextlib import nullcontext
+
 from kernelpool import AsyncPool, Pool
+from support.needs import need_root
+
+
+def prepare():
+    need_root()
+    return nullcontext()
 
 
 def open_pool(options):

@@ -33,7 +33,8 @@ def build_service(folder):
     """The shipped Dockerfile, with no network, on a base that needs no registry."""
     for name in ("pool", "kernel_image", "seccomp"):
         shutil.copytree(ROOT / name, folder / name, symlinks=True)
-    for name in ("pyproject.toml", "README.md", ".dockerignore", "deploy/compose/Dockerfile"):
+    shutil.copy(ROOT / "deploy/compose/Dockerfile", folder)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".dockerignore"):
         shutil.copy(ROOT / name, folder)
     run(sys.executable, "-m", "pip", "download", "--dest=wheels", ".[all]", "hatchling", cwd=folder)
     run("docker", "build", "-q", "-t", SERVICE, "-", input=f"FROM {SANDBOX}\nUSER 0:0")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from importlib.metadata import version
 
+from fastapi import FastAPI
 from starlette.types import Message, Receive, Scope, Send
 
 from ...wire import SANDBOX_HEADER
@@ -13,7 +14,7 @@ from . import cells, files, schemas, sessions, state
 from .desk import SESSION, Desk
 
 
-def door(service: Service) -> Door:
+def api_of(service: Service) -> FastAPI:
     api = new_api(
         title="kernelpool",
         summary="Warm, stateful, isolated Python kernels for AI agents.",
@@ -26,7 +27,11 @@ def door(service: Service) -> Door:
     for module in (cells, sessions, files, state):
         api.include_router(module.router, prefix="/v1")
     schemas.declare_token(api)
-    limits = service.settings.limits
+    return api
+
+
+def door(service: Service) -> Door:
+    api, limits = api_of(service), service.settings.limits
 
     def max_body(scope: Scope) -> int:
         if scope["path"] == "/v1/restore":
