@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
-import weakref
 from queue import SimpleQueue
 
 from ..errors import Closed
@@ -14,36 +12,31 @@ from ..result import Output, Result
 from ..session import AsyncSession, Checkpoint
 from ..session.session import OnOutput
 from ..sync import Session
+from ..sync.face import PoolFace
 from ..sync.portal import Portal
 from ..sync.session import end_unless_keyed
 from .pool import AsyncRemotePool
 from .session import AsyncRemoteSession, Runner, cell_body
 
 
-class RemotePool:
+class _RemoteSession(Session):
+    _core: AsyncRemoteSession
+
+    def run(
+        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
+    ) -> Result:
+        cell = cell_body(code, timeout, on_output)
+        return _relay(self._portal, lambda sink: self._core._run(cell, sink), on_output)
+
+
+class RemotePool(PoolFace):
     """The pool of a `kernelpool serve`. It connects as it is made, and is thread-safe."""
+
+    _session_type = _RemoteSession
 
     def __init__(self, url: str | None = None, *, token: str | None = None) -> None:
         self._core = AsyncRemotePool(url, token=token)
-        self._portal = Portal()
-        self._faces: weakref.WeakValueDictionary[AsyncSession, Session]
-        self._faces, self._faces_lock = weakref.WeakValueDictionary(), threading.Lock()
-        weakref.finalize(self, self._portal.stop, self._core.close)  # at exit, too
-        try:
-            self._portal.call(self._core._open)
-        except BaseException:
-            self.close()
-            raise
-
-    def __enter__(self) -> RemotePool:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    def _face(self, core: AsyncSession) -> Session:
-        with self._faces_lock:
-            return self._faces.setdefault(core, _RemoteSession(core, self._portal, self._face))
+        super().__init__(self._core)
 
     def lease(
         self, key: str | None = None, *, restore: Checkpoint | None = None, tools: object = None
@@ -55,15 +48,6 @@ class RemotePool:
 
         return self._face(self._portal.call(lease, undo=end_unless_keyed))
 
-    def get(self, key: str) -> Session | None:
-        """The key's session, if it has one. This never creates one."""
-        core = self._portal.call(lambda: self._core.get(key))
-        return self._face(core) if core else None
-
-    def sessions(self) -> list[Session]:
-        """The live sessions of this token."""
-        return [self._face(core) for core in self._portal.call(self._core.sessions)]
-
     def run(
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
     ) -> Result:
@@ -73,23 +57,6 @@ class RemotePool:
 
     def stats(self) -> Stats:
         return self._portal.call(self._core.stats)
-
-    def describe(self) -> str:
-        return self._portal.call(self._core.describe)
-
-    def close(self) -> None:
-        """Hang up. This client's leases with no key end; keyed ones stay in the service."""
-        self._portal.stop(self._core.close)
-
-
-class _RemoteSession(Session):
-    _core: AsyncRemoteSession
-
-    def run(
-        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
-    ) -> Result:
-        cell = cell_body(code, timeout, on_output)
-        return _relay(self._portal, lambda sink: self._core._run(cell, sink), on_output)
 
 
 def _relay(portal: Portal, run: Runner, on_output: OnOutput | None) -> Result:

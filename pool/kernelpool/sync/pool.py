@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import threading
-import weakref
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +10,10 @@ from ..config import Options, check_key
 from ..pool import AsyncPool
 from ..records import Stats
 from ..result import Result
-from ..session import AsyncSession, Checkpoint
+from ..session import Checkpoint
 from ..session.session import OnOutput
 from ..session.tools import Functions, Toolbox
+from .face import PoolFace
 from .portal import Portal
 from .session import Session, end_unless_keyed
 
@@ -36,30 +35,12 @@ class _ToolLoop:
             self._portal.stop(lambda: asyncio.sleep(0), wait=False)
 
 
-class Pool:
+class Pool(PoolFace):
     """A pool of warm sandboxes. It opens as it is made; docs/api.md describes the arguments."""
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        self._core = AsyncPool(**options)
-        self._portal, self._tool_loop = Portal(), _ToolLoop()
-        self._faces: weakref.WeakValueDictionary[AsyncSession, Session]
-        self._faces, self._faces_lock = weakref.WeakValueDictionary(), threading.Lock()
-        weakref.finalize(self, _close, self._core, self._portal, self._tool_loop)  # at exit, too
-        try:
-            self._portal.call(self._core._open)
-        except BaseException:
-            self.close()
-            raise
-
-    def __enter__(self) -> Pool:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    def _face(self, core: AsyncSession) -> Session:
-        with self._faces_lock:
-            return self._faces.setdefault(core, Session(core, self._portal, self._face))
+        self._core, self._tool_loop = AsyncPool(**options), _ToolLoop()
+        super().__init__(self._core, after=self._tool_loop.stop)
 
     def lease(
         self,
@@ -81,14 +62,6 @@ class Pool:
         )
         return self._face(core)
 
-    def get(self, key: str) -> Session | None:
-        """The key's session, if it has one. This never creates one."""
-        core = self._portal.call(lambda: self._core.get(key))
-        return self._face(core) if core else None
-
-    def sessions(self) -> list[Session]:
-        return [self._face(core) for core in self._portal.call(self._core.sessions)]
-
     def run(
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
     ) -> Result:
@@ -103,20 +76,7 @@ class Pool:
         """Wait until the stock is full."""
         self._portal.call(self._core.wait)
 
-    def describe(self) -> str:
-        """The sandboxes, for a tool's description: limits, packages, what lasts, no network."""
-        return self._portal.call(self._core.describe)
-
     def stats(self) -> Stats:
         if not self._portal.usable:
             return self._core._stats()
         return self._portal.call(self._core.stats)
-
-    def close(self) -> None:
-        """End every lease, and wait until every sandbox is gone."""
-        _close(self._core, self._portal, self._tool_loop)
-
-
-def _close(core: AsyncPool, portal: Portal, tool_loop: _ToolLoop) -> None:
-    portal.stop(core.close)
-    tool_loop.stop()
