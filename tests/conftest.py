@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,9 @@ from kernelpool import Limits, Pool
 
 # No test may ask a public registry.
 os.environ["KERNELPOOL_BASE"] = "host"
+
+# A shell starts a background job with SIGINT ignored, and the programs under test would inherit it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -106,7 +106,7 @@ def test_standard_input_is_empty(run, code):
         "asyncio.get_running_loop().call_soon(lambda: time.sleep(0.2) or sys.exit())",
         "asyncio.get_running_loop().call_soon(sys.exit)",
         "get_ipython().ask_exit(); time.sleep(0.2)",
-        "os.fork()",
+        "(child := os.fork()) and os.waitpid(child, 0)",
         "import threading; threading.Thread(target=sys.exit).start()",
         "open('json.py', 'w').write('1 / 0'); open('this.py', 'w').write('1 / 0'); import this",
     ],

@@ -73,7 +73,7 @@ def test_nonsensical_limit_is_refused_by_name(name, value):
         ("env", {"A": "x" * 2**17}),
         ("mounts", {"~": "/data"}),
         ("waive", "seccomp"),
-        ("waive", ["network"]),
+        ("waive", ["capabilities"]),
     ],
     ids=lambda value: repr(value)[:20],
 )

@@ -225,19 +225,20 @@ def system_calls() -> dict[str, str]:
     }
 
 
-def spin(processes: int, seconds: float) -> float:
+def spin(processes: int, seconds: float, gvisor: bool) -> float:
     """How many CPUs' worth of time the processes get.
 
-    They add up the time in which they saw the clock move, since gVisor only estimates CPU time.
+    gVisor only estimates CPU time, so there they add up the time in which they saw the clock move.
     """
     (go, ready), (reports, report) = os.pipe(), os.pipe()
     for _ in range(processes):
         if os.fork() == 0:
             os.close(ready)
             os.read(go, 1)
-            ran, start = 0.0, (then := time.monotonic())
+            ran, start, before = 0.0, (then := time.monotonic()), time.process_time()
             while (now := time.monotonic()) < start + seconds:
-                ran, then = ran + (now - then if now - then < 0.0005 else 0), now
+                ran, then = ran + (now - then if now - then < 0.00005 else 0), now
+            ran = ran if gvisor else time.process_time() - before
             os.write(report, f"{ran} {start} {now}\n".encode())
             os._exit(0)
     os.close(report)

@@ -76,7 +76,7 @@ def cpu(subject: Subject) -> Verdict:
     if limit >= subject.engine.cpus:
         return "holds", f"the limit, {limit:g}, is no lower than the engine's number of CPUs"
     spinners = min(math.floor(limit * 1.5) + 1, subject.limits.pids // 4)
-    used = subject.probe(probes.spin, spinners, SPIN_SECONDS)
+    used = subject.probe(probes.spin, spinners, SPIN_SECONDS, subject.surroundings["gvisor"])
     seen = f"busy processes got {used:.2f} CPUs; the limit is {limit:g}"
     # The limit is a quota for each tenth of a second, and a spin can touch eleven of them.
     if used > limit * 1.2 + 0.02:
