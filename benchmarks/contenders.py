@@ -138,6 +138,8 @@ def kernel_gateway() -> Iterator[Run]:
             channels.send(json.dumps(request | {"content": {"code": code}, "channel": "shell"}))
             awaited = {"ok", "idle"}
             while awaited:
+                # The gateway leaves Nagle's algorithm on, so a delayed ACK would cost it 40 ms.
+                channels.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
                 message = json.loads(channels.recv())
                 if message["parent_header"].get("msg_id") == name:
                     content = message["content"]

@@ -48,7 +48,7 @@ def idle(scale: float) -> Iterator[Row]:
 
 def crowd(scale: float) -> Iterator[Row]:
     count = max(int(200 * scale), 10)
-    with Pool(max_sessions=count) as pool:
+    with Pool(max_sessions=count, preload=()) as pool:  # with pandas, 200 would need over 20 GB
         sessions = [pool.lease()]
         pool.wait()
 
