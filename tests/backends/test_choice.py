@@ -75,7 +75,7 @@ async def test_first_choice_is_told_only_to_the_log_unless_the_command_line_asks
     ("name", "value", "words"),
     [
         ("DOCKER_HOST", "unix://{}/named.sock", "Docker is not running at .*named.sock"),
-        ("DOCKER_HOST", "unix://{}/docker.sock", "Docker is not running at .*DOCKER_HOST"),
+        ("DOCKER_HOST", "unix://{}/docker.sock", "not running at .*DOCKER_HOST.*BACKEND=oci"),
         ("DOCKER_CONTEXT", "gone", "context 'gone' does not exist"),
         ("CONTAINER_HOST", "unix://{}/named.sock", "Podman's service is not running .*named"),
         ("CONTAINER_HOST", "ssh://me@build.invalid", "CONTAINER_HOST. cannot be used"),
@@ -136,6 +136,12 @@ def test_make_installs_runc_as_root_on_debian_and_says_so(tmp_path):
     assert (done.returncode, done.stdout) == (0, "-p support.no_docker\n"), done.stderr
     assert "Installed runc" in done.stderr and "left out" in done.stderr
     assert (tmp_path / "asked").read_text() == "install -y --no-install-recommends runc\n"
+
+
+def test_make_installs_runc_when_the_embedded_backend_is_named(tmp_path):
+    done = ensure_engine(tmp_path, KERNELPOOL_BACKEND="oci", DOCKER_HOST=f"unix://{tmp_path}/none")
+    assert done.returncode == 0, done.stderr
+    assert "Installed runc" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from .docker.endpoint import PODMAN, Endpoint, find_endpoint, find_podman
 
 log = logging.getLogger("kernelpool")
 
+_WITHOUT = "To do without it, set backend='oci' (for a command, KERNELPOOL_BACKEND=oci)."
+
 _told: set[str] = set()
 _tell_always = False
 
@@ -73,11 +75,11 @@ async def reach_engine(owner: str = "") -> tuple[DockerBackend, Endpoint] | None
         try:
             return backend, await backend.reach()
         except BackendError as error:
-            if search().named:
-                raise
-            if not _absent(error):
-                # It is there, so it is most likely the one that the user expects.
-                raise BackendError(f"{error} To do without it, set backend='oci'.") from error
+            # One that is there is most likely the one that the user expects.
+            if search().named or not _absent(error):
+                if sys.platform != "linux":
+                    raise
+                raise BackendError(f"{error} {_WITHOUT}") from error
     return None
 
 
