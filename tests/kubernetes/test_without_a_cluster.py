@@ -1,16 +1,22 @@
 """Bad settings, and what the statuses mean that the test cluster cannot stage."""
 
+import asyncio
 import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from kernelpool import BackendError, Limits, Pool
 from kernelpool.backends import create_backend
 from kernelpool.backends.kubernetes import walls
+from kernelpool.backends.kubernetes.api import Api
+from kernelpool.backends.kubernetes.credentials import load_credentials
 from kernelpool.backends.kubernetes.status import Status
+from kernelpool.backends.kubernetes.watch import Watch
 from kernelpool.spec import Spec
 
 
@@ -116,6 +122,37 @@ async def test_ending_gives_the_clusters_reason(later, words):
     assert status.over
     assert words in status.ending("").reason
     assert not status.ending("").oom
+
+
+async def test_watch_goes_on_where_it_ended_and_a_cut_one_fails_no_start(kubeconfig):
+    asked = []
+
+    async def answer(request):
+        asked.append(request.query.get("resourceVersion", "list"))
+        if "watch" not in request.query:
+            started = pod({"running": {"at": 1}}) | {"metadata": {"name": "p"}}
+            items = [started] if len(asked) > 1 else []
+            return web.json_response({"metadata": {"resourceVersion": "1"}, "items": items})
+        response = web.StreamResponse()
+        await response.prepare(request)
+        bookmark = {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "2"}}}
+        await response.write(json.dumps(bookmark).encode() + b"\n")
+        if asked[-1] == "2":
+            request.transport.abort()  # as a balancer does
+        return response
+
+    async with RawTestServer(answer) as server:
+        kubeconfig.write_text(config(server.port))
+        api = Api(await load_credentials(), None)
+        watch = Watch(api, "kernelpool")
+        status = watch.pods["p"] = Status()
+        await watch.catch_up()
+        following = asyncio.ensure_future(watch.run())
+        await status.until(lambda: status.running or watch.failure, 60)
+        following.cancel()
+        await api.close()
+    assert (status.running, watch.failure) == (True, None)
+    assert asked[:4] == ["list", "1", "2", "list"]
 
 
 @pytest.mark.parametrize("other", ["network", "seccomp"])

@@ -18,7 +18,8 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 CALL_SECONDS = 20
-WATCH_SECONDS = 240
+# Short, as only its missing end shows that a watch has gone silent.
+WATCH_SECONDS = 30
 # A stream that is silent this long is pinged, and has half as long again to answer.
 PING_SECONDS = 16
 

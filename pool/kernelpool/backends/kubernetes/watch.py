@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import random
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from ...errors import BackendError
 from ...tasks import log
-from .api import Api
+from .api import Api, Unreachable
 from .status import Status
 
 _RETRY_SECONDS = 1.0
@@ -35,7 +35,10 @@ class Watch:
     async def run(self) -> None:
         while True:
             try:
-                await self._follow()
+                # A balancer may cut a connection. Only the listing shows that the server is away.
+                with suppress(Unreachable):
+                    while self._version and await self._follow():
+                        await asyncio.sleep(_RETRY_SECONDS / 10)
                 await asyncio.sleep(_RETRY_SECONDS / 10)
                 await self.catch_up()
             except BackendError as error:
@@ -45,14 +48,15 @@ class Watch:
                     status.wake()
                 await asyncio.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
 
-    async def _follow(self) -> None:
-        if not self._version:
-            return
-        query = self._query | {"resourceVersion": self._version}
+    async def _follow(self) -> bool:
+        """Returns whether the next watch can go on from where this one has ended."""
+        query = self._query | {"resourceVersion": self._version, "allowWatchBookmarks": "1"}
         async with aclosing(self._api.watch(self._api.pods, query)) as events:
             async for event in events:
                 if event["type"] == "ERROR":  # the version is too old
-                    return
+                    return False
                 pod = event["object"]
+                self._version = pod["metadata"]["resourceVersion"]
                 if status := self.pods.get(pod["metadata"].get("name")):
                     status.update(pod, deleted=event["type"] == "DELETED")
+        return True
