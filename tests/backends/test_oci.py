@@ -290,3 +290,14 @@ def test_state_folder_that_others_can_change_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
     with pytest.raises(BackendError, match="not a folder that only you can change"):
         state.folder()
+
+
+async def test_user_who_is_out_of_kernel_keys_is_told_the_mend(open_backend, tmp_path):
+    # Root has a million, so a stand-in says what runc does to a user.
+    words = "unable to join session keyring: unable to create session key: disk quota exceeded"
+    (runc := tmp_path / "runc").write_text(
+        f'#!/bin/sh\ncase "$*" in *" create "*) echo {words} >&2; exit 1;; esac\nexec runc "$@"\n'
+    )
+    runc.chmod(0o755)
+    with pytest.raises(BackendError, match=r"sysctl kernel\.keys\.maxkeys"):
+        await (await open_backend(runtime=str(runc))).start()

@@ -47,6 +47,11 @@ class Host:
         """For a runtime's failure to make a container."""
         if self.runtime.kind == "crun" and "hybrid" in cause:
             return "Install runc, which works with this host's cgroups."
+        if "keyring" in cause and "quota exceeded" in cause.lower():
+            return (
+                "Each sandbox takes one of your kernel keys, of which a user has 200: "
+                "sudo sysctl kernel.keys.maxkeys=20000 kernel.keys.maxbytes=2000000."
+            )
         if "not permitted" in cause.lower() or "permission denied" in cause.lower():
             if self.id_mappings:
                 return (
