@@ -1,0 +1,42 @@
+"""The code on these pages runs as it stands, and every link between the pages leads somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def run_blocks(page, folder):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert blocks
+    command = [sys.executable, "-c", "\n".join(blocks)]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
+def test_readme_prints_what_it_says(tmp_path):
+    printed = run_blocks("README.md", tmp_path)
+    promised = re.findall(r"^    # (.*)", (ROOT / "README.md").read_text(), re.M)
+
+    assert re.search(r"north +8", printed)
+    assert printed.splitlines()[-1] == " ".join(promised)
+
+
+def test_api_page_runs(tmp_path):
+    assert re.search(r"north +8", run_blocks("docs/api.md", tmp_path))
+
+
+def test_checkpoints_page_runs(tmp_path):
+    run_blocks("docs/checkpoints.md", tmp_path)
+    assert (tmp_path / "chat.checkpoint").exists()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
