@@ -26,8 +26,9 @@ def jupyter_home(tmp_path_factory, command):
     home = tmp_path_factory.mktemp("jupyter")
     names = ("JUPYTER_DATA_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     variables = {name: str(home / name.lower()) for name in names}
-    settings = ("--memory", "256m", "--env", "GREETING=hello")
-    done = command("kernelspec", "install", *settings, env=os.environ | variables)
+    (home / "data/chosen").mkdir(parents=True)
+    settings = ("--memory", "256m", "--env", "GREETING=hello", "--mounts", "./data:/data")
+    done = command("kernelspec", "install", *settings, env=os.environ | variables, cwd=home)
     assert done.returncode == 0, done.stderr
     return variables
 

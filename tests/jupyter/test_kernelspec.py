@@ -119,6 +119,12 @@ def test_without_the_provisioner_it_is_still_a_sandbox(start, variant, tmp_path)
     assert printed(client, WHERE) == SANDBOXED
 
 
+def test_a_relative_mount_does_not_follow_the_notebook(start, tmp_path):
+    (tmp_path / "data/private").mkdir(parents=True)
+    _, client = start(cwd=tmp_path)
+    assert printed(client, "import os; print(os.listdir('/data'))") == "['chosen']\n"
+
+
 def test_a_kernel_that_cannot_start_raises_the_reason(start, variant, tmp_path):
     settings = tmp_path / "settings.json"
     settings.write_text(json.dumps({"setup": "raise RuntimeError('no licence')"}))
