@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelpool.errors import BackendError
-from kernelpool.image import engine, hostbase, lock, recipe
+from ..errors import BackendError
+from . import engine, hostbase, lock, recipe
 
 if TYPE_CHECKING:
     import docker
 
-    from kernelpool.image.progress import Display
-    from kernelpool.image.requirements import Wanted
+    from .progress import Display
+    from .requirements import Wanted
 
 DEFAULT_BASE = "python:3.12-slim"
 HOST = "host"
@@ -68,7 +68,7 @@ def build_image(
     A package that is named replaces our pin of it. `base` is an image or "host". An image of
     the same wheels on the same base is reused.
     """
-    from kernelpool.image.requirements import gather
+    from .requirements import gather
 
     check_tag(tag)
     files, name, wanted = recipe.load(), base_name(base), gather(packages, requirements)
@@ -112,7 +112,7 @@ def _find(client: docker.APIClient, files: recipe.Recipe, name: str | None) -> s
 
 @contextmanager
 def _building(files: recipe.Recipe, name: str | None) -> Iterator[tuple[Display, Path]]:
-    from kernelpool.image.progress import Display
+    from .progress import Display
 
     display, succeeded = Display(), False
     key = files.tag(name or DEFAULT_BASE, hostbase.identity() if name == HOST else "")
@@ -142,7 +142,7 @@ def _build(
     display: Display,
     scratch: Path,
 ) -> str:
-    from kernelpool.image import requirements, wheels
+    from . import requirements, wheels
 
     base = _obtain_base(client, name, display)
     tag = files.tag(base.identity)

@@ -17,11 +17,12 @@ import docker.utils
 import requests
 import urllib3
 
-from kernelpool.errors import BackendError
-from kernelpool.image.recipe import STEP_MARK
-from kernelpool.image.target import PROBE, Target
+from ..errors import BackendError
+from ..text import one_line
+from .recipe import STEP_MARK
+from .target import PROBE, Target
 
-_FAULTS = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
+FAULTS = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
 _PROBE_SECONDS = 60
 
 
@@ -55,7 +56,7 @@ def pull(client: docker.APIClient, name: str, report: Callable[[str], None]) -> 
                     received[event["id"]] = event["progressDetail"].get("current", 0)
                     report(f"{sum(received.values()) / 1e6:.0f} MB")
         except docker.errors.DockerException as error:
-            raise PullFailed(_cause(error)) from error
+            raise PullFailed(cause(error)) from error
         return _inspect(client, name)
 
 
@@ -99,12 +100,12 @@ def probe(client: docker.APIClient, image: str, name: str) -> Target:
                     return Target.from_probe(output, name)
                 causes.append(_one_line(client.logs(container).decode(errors="replace")[-300:]))
             except docker.errors.APIError as error:
-                causes.append(_cause(error))
+                causes.append(cause(error))
             finally:
                 client.remove_container(container, force=True, v=True)
-    cause = next((each for each in causes if "not found in $PATH" not in each), "none on its PATH")
+    why = next((each for each in causes if "not found in $PATH" not in each), "none on its PATH")
     raise BackendError(
-        f"The base {name} has no Python that runs ({cause}). "
+        f"The base {name} has no Python that runs ({why}). "
         "Choose a base with CPython 3.10 or later."
     )
 
@@ -161,7 +162,7 @@ def add_tag(client: docker.APIClient, image: str, tag: str) -> None:
 
 def discard(client: docker.APIClient, image: str) -> None:
     """Remove an image of a failed build, without hiding why the build failed."""
-    with suppress(*_FAULTS):
+    with suppress(*FAULTS):
         client.remove_image(image, noprune=True)
 
 
@@ -186,15 +187,15 @@ def _lines(events: Iterator[dict[str, Any]]) -> Iterator[str]:
 def _translated(action: str) -> Iterator[None]:
     try:
         yield
-    except _FAULTS as error:
+    except FAULTS as error:
         raise BackendError(
-            f"The engine could not {action}: {_cause(error)}. Check that `docker info` works."
+            f"The engine could not {action}: {cause(error)}. Check that `docker info` works."
         ) from error
 
 
-def _cause(error: BaseException) -> str:
+def cause(error: BaseException) -> str:
     return _one_line(str(getattr(error, "explanation", None) or error))
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.split()).rstrip(".")
+    return one_line(text, 1000).rstrip(".")

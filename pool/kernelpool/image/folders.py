@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from kernelpool.errors import BackendError
-from kernelpool.image import hostbase, lock, recipe
-from kernelpool.image.build import HOST, base_name, check_tag
-from kernelpool.image.target import PROBE, Target
+from ..errors import BackendError
+from . import hostbase, lock, recipe
+from .build import HOST, base_name, check_tag
+from .target import PROBE, Target
 
 if TYPE_CHECKING:
-    from kernelpool.image.progress import Display
-    from kernelpool.image.requirements import Wanted
+    from .progress import Display
+    from .requirements import Wanted
 
 #: Runs a command in a container whose root is the folder, as root and with no network. It passes
 #: on each line that is printed, and returns why the command failed, or None.
@@ -50,7 +50,7 @@ def build(
     _check_base(base_name(base))
     files, custom = recipe.load(), None
     if packages or requirements:
-        from kernelpool.image.requirements import gather
+        from .requirements import gather
 
         wanted = gather(packages, requirements)
         custom = wanted if wanted.packages or wanted.constraints else None
@@ -104,7 +104,7 @@ def _path(tag: str) -> Path:
 
 @contextmanager
 def _building() -> Iterator[tuple[Display, Path]]:
-    from kernelpool.image.progress import Display
+    from .progress import Display
 
     display, store, succeeded = Display(), _store(), False
     try:
@@ -131,7 +131,7 @@ def _building() -> Iterator[tuple[Display, Path]]:
 def _build(
     run: Runner, files: recipe.Recipe, custom: Wanted | None, display: Display, scratch: Path
 ) -> str:
-    from kernelpool.image import requirements, wheels
+    from . import requirements, wheels
 
     display.say(f"Building the sandbox image in {scratch.parent}. Later runs reuse it.")
     display.step(f"Assembling a base from this host's Python {platform.python_version()}")

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kernelpool.errors import BackendError
+from ..errors import BackendError
 
 # Part of the image's tag. Raise it when the same host would give another filesystem.
 _LAYOUT = 1

@@ -5,11 +5,9 @@ from __future__ import annotations
 import docker
 import docker.errors
 import docker.utils
-import requests
-import urllib3
 
-from kernelpool.errors import BackendError
-from kernelpool.text import one_line
+from ..errors import BackendError
+from .engine import FAULTS, cause
 
 
 def check_destination(name: str | None) -> str:
@@ -30,14 +28,9 @@ def push_image(client: docker.APIClient, name: str) -> str:
                 raise docker.errors.DockerException(event["error"])
             if "digest: " in event.get("status", ""):
                 return f"{repository}@{event['status'].partition('digest: ')[2].split()[0]}"
-    except (
-        docker.errors.DockerException,
-        requests.RequestException,
-        urllib3.exceptions.HTTPError,
-    ) as error:
-        cause = one_line(str(getattr(error, "explanation", None) or error))
+    except FAULTS as error:
         raise BackendError(
-            f"The image is built, but {name} could not be pushed ({cause}). "
+            f"The image is built, but {name} could not be pushed ({cause(error)}). "
             "Check the name and `docker login`."
         ) from None
     return name  # not every engine tells the digest

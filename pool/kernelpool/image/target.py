@@ -6,7 +6,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from kernelpool.errors import BackendError
+from ..errors import BackendError
 
 # Run by the base's interpreter. Old ones must get through it, to be told that they are too old.
 PROBE = """

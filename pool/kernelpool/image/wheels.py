@@ -14,9 +14,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from kernelpool.errors import BackendError
-from kernelpool.image.requirements import Wanted, parse_pins
-from kernelpool.image.target import Target
+from ..errors import BackendError
+from .requirements import Wanted, parse_pins
+from .target import Target
 
 # ipykernel requires it, but only for a debugger that nothing here can attach to, and imports it
 # at every start if it is there.
