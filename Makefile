@@ -12,6 +12,7 @@ help:  ## List the targets
 demo: .venv/.package  ## Run the demo
 	@$(BIN)/python scripts/ensure-engine
 	@$(BIN)/kernelpool demo
+	@printf '\nTo have the kernelpool command in this shell:  . .venv/bin/activate\n'
 
 test: test-tools  ## Run the tests
 	options=$$($(BIN)/python scripts/ensure-engine --for-tests) && \

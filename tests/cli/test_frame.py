@@ -1,6 +1,8 @@
 """What all commands share: help, errors, reading text and showing output."""
 
 import importlib.metadata
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +27,14 @@ def test_each_command_is_listed_and_has_help(cli, name):
     assert f" {name} " in cli().out
     code, out, _ = cli(name, "--help")
     assert code == 0 and f"kernelpool {name}" in out
+    assert "bool" not in out
+
+
+def test_help_lists_the_commands_in_order_and_gives_switches_no_value(cli):
+    out = cli().out
+    places = [out.index(f"│ {name} ") for name, _ in COMMANDS]
+    assert places == sorted(places)
+    assert "bool" not in out + cli("image", "build", "--help").out
 
 
 def test_help_loads_nothing_slow_or_optional():
@@ -48,7 +58,8 @@ def test_a_fault_of_our_own_is_one_line_unless_the_traceback_is_asked_for(cli, m
 
 
 def test_a_missing_extra_gives_the_command_that_adds_it():
-    message = r'needs no_such_package.*pip install "kernelpool\[server\]"'
+    command = f'{shlex.quote(sys.executable)} -m pip install "kernelpool[server]"'
+    message = f"needs no_such_package.*{re.escape(command)}"
     with pytest.raises(KernelPoolError, match=message), needs_extra("server"):
         importlib.import_module("no_such_package.part")
 

@@ -34,7 +34,7 @@ def test_timeout_gives_124_and_starts_no_replacement(cli, own_daemon):
     began = time.time()
     code, _, err = cli("run", "--timeout", "0.5", "-c", "while True: pass")
     assert code == 124
-    assert "Timeout" in err and "0.5 s" in err
+    assert "Timeout" in err and "0.5 s" in err and "--timeout" in err
     assert created_since(own_daemon, began) == 1
 
 

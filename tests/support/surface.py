@@ -8,19 +8,20 @@ flag or route. A change that would break a caller takes a line away.
 
 import asyncio
 import dataclasses
+import importlib.metadata
 import inspect
 import re
 import warnings
 from pathlib import Path
 from typing import get_args
 
-import typer
 from fastapi import FastAPI
 
 import kernelpool
 from kernelpool import config, result
 from kernelpool.cli import app as cli
-from kernelpool.cli import settings
+from kernelpool.cli import errors, settings
+from kernelpool.jupyter import kernelspec
 from kernelpool.remote.pool import AsyncRemotePool
 from kernelpool.remote.sync import RemotePool
 from kernelpool.server import metrics, v1
@@ -105,8 +106,24 @@ def _command_facts(name, command):
 
 
 def _command_line():
-    yield from _command_facts("kernelpool", typer.main.get_command(cli._assemble()))
+    yield from _command_facts("kernelpool", cli._assemble())
     yield from (f"setting {name}" for name in settings._known)
+    package = Path(kernelpool.__file__).parent
+    source = "".join(file.read_text("utf-8") for file in package.rglob("*.py"))
+    for name in re.findall(r'"KERNELPOOL_([A-Z_]+)"', source):
+        if name.lower() not in settings._known:
+            yield f"variable KERNELPOOL_{name}"
+    for name in ("USAGE", "FAILURE", "INTERRUPTED", "BROKEN_PIPE"):
+        yield f"exit code {getattr(errors, name)}: {name.lower()}"
+
+
+def _installed_kernel():
+    """Users' kernelspecs hold these, and are not written again on an upgrade."""
+    module, function = re.search(r"from (\S+) import (\w+)", kernelspec._START).groups()
+    assert callable(getattr(importlib.import_module(module), function))
+    yield f"kernelspec: runs {module}:{function}"
+    for point in importlib.metadata.distribution("kernelpool").entry_points:
+        yield f"entry point {point.name}: in {point.group}"
 
 
 def _schema_facts(name, schema, *, is_input):
@@ -140,7 +157,10 @@ def _route_facts(document):
 
 
 def _service_facts(service):
-    yield from _route_facts(v1.api_of(service).openapi())
+    api = v1.api_of(service)
+    yield from _route_facts(api.openapi())
+    # No schema lists these two. The guard answers the first, which tests/server checks.
+    yield from (f"GET {path}: route" for path in ("/healthz", api.openapi_url))
     for door in (make(service) for make in DOORS):
         yield from (f"served: {path}" for path in door.paths)
         if isinstance(door.app, FastAPI):
@@ -162,7 +182,7 @@ async def _service():
 
 
 def current():
-    facts = {*_python(), *_command_line(), *asyncio.run(_service())}
+    facts = {*_python(), *_command_line(), *_installed_kernel(), *asyncio.run(_service())}
     return {fact for fact in facts if not _PRIVATE_ROUTES.search(fact)}
 
 

@@ -7,7 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _invoke(arguments: list[str]) -> int:
     # Not by calling the app: it would end a broken pipe with 1, which is a failed cell's code.
-    command = typer.main.get_command(_assemble())
+    command = _assemble()
     try:
         with command.make_context("kernelpool", arguments or ["--help"]) as context:
             command.invoke(context)
@@ -52,7 +52,8 @@ def _invoke(arguments: list[str]) -> int:
     return 0
 
 
-def _assemble() -> typer.Typer:
+def _assemble() -> Any:
+    # Any, since the class is Click's in older Typers and private in newer ones.
     app = typer.Typer(
         add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
@@ -64,7 +65,20 @@ def _assemble() -> typer.Typer:
             app.add_typer(command, name=name)
         else:
             app.command(name)(command)
-    return app
+    root: Any = typer.main.get_command(app)
+    root.commands = {name: root.commands[name] for name, _ in COMMANDS}  # Typer puts groups last
+    _untype_switches(root, None)
+    return root
+
+
+def _untype_switches(command: Any, parent: Any) -> None:
+    """Typer's help shows <bool> after a switch, as if it took a value."""
+    context = command.context_class(command, parent, **command.context_settings)
+    for parameter in command.get_params(context):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for inner in getattr(command, "commands", {}).values():
+        _untype_switches(inner, context)
 
 
 def _show_version(wanted: bool) -> None:

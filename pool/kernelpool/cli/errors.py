@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import errno
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import KernelPoolError, LimitExceeded
+from ..result import Result
 from ..text import one_line
 
 USAGE = 2  # the arguments, the settings, or a file that they name
@@ -28,6 +30,11 @@ _MENDS: dict[int | None, str] = {
     errno.ELOOP: "",
     errno.EINVAL: "",
 }
+
+
+def exit_code(result: Result) -> int:
+    # A process has eight bits for it, in which sys.exit(256) would read as success.
+    return 0 if result.ok else min(max(result.exit_code, 1), 255)
 
 
 def say(text: str) -> None:
@@ -73,7 +80,8 @@ def needs_extra(extra: str) -> Iterator[None]:
         missing = (error.name or "kernelpool").partition(".")[0]
         if missing == "kernelpool":
             raise
+        # The `pip` on the PATH may be another environment's, and would ask an index for this name.
         raise KernelPoolError(
             f"This command needs {missing}, which comes with the {extra!r} extra. "
-            f'Add it with: pip install "kernelpool[{extra}]"'
+            f'Add it with: {shlex.quote(sys.executable)} -m pip install "kernelpool[{extra}]"'
         ) from error

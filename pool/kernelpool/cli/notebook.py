@@ -20,7 +20,6 @@ from ..sync import Session
 from ..text import count, one_line
 from . import errors, harvest
 from .decoding import decode
-from .run import exit_code
 from .single import single_session
 from .terminal import Printer
 
@@ -42,10 +41,7 @@ def run_notebook(
 
     printer, code, complete = Printer(), 0, True
     results: list[Result] = []
-    with single_session(options) as session:
-        session._core._seat.carry_files = output is not None
-        for each in inputs:
-            session.files.upload(each)
+    with single_session(options, inputs, carry_files=output is not None) as session:
         before = session.files.list() if output else []
         driver = Driver(session)
         runner = Runner(notebook, driver)
@@ -53,7 +49,7 @@ def run_notebook(
             for cell in cells:
                 results.append(result := _with_progress(runner, cell, len(results) + 1, len(cells)))
                 if not passed(cell, result):
-                    code = exit_code(result)
+                    code = errors.exit_code(result)
                     _show_failure(printer, result)
                 elif result.notice:
                     printer.say(result.notice)

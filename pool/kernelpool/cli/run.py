@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +18,7 @@ from ..text import count
 from . import errors, harvest
 from .decoding import decode, read_bounded
 from .settings import LEASES, STORE, Chosen, takes_settings
-from .single import single_session
+from .single import Inputs, check_inputs, single_session
 from .terminal import Printer
 
 
@@ -33,12 +32,7 @@ def run(
     code: Annotated[
         str | None, typer.Option("-c", metavar="CODE", help="Code to run, in place of a file.")
     ] = None,
-    inputs: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--input", metavar="PATH", help="A file or folder to copy in, by name. Repeatable."
-        ),
-    ] = None,
+    inputs: Inputs = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", metavar="DIR", help="Where to save the code's files and plots."),
@@ -49,7 +43,7 @@ def run(
     if (file is None) == (code is None):
         raise ValueError("Give one thing to run: a FILE, -c CODE, or - for standard input.")
     script = Path(file) if file not in (None, "-") else None
-    _check_inputs(inputs or [])
+    check_inputs(inputs or [])
     if script and script.suffix.lower() == ".ipynb":
         from .notebook import run_notebook
 
@@ -62,17 +56,6 @@ def run(
     raise typer.Exit(_run_cell(code, script, inputs or [], output, as_json, settings.pool))
 
 
-def _check_inputs(inputs: list[Path]) -> None:
-    for path in inputs:
-        path.expanduser().stat()
-    for name, times in Counter(path.name for path in set(inputs)).items():
-        if times > 1:
-            raise ValueError(
-                f"{times} inputs are named {name}, and one would replace another in {WORKSPACE}. "
-                "Rename one, or give their folders instead."
-            )
-
-
 def _run_cell(
     code: str,
     script: Path | None,
@@ -82,11 +65,7 @@ def _run_cell(
     options: Options,
 ) -> int:
     printer, complete = Printer(), True
-    with single_session(options) as session:
-        # Carrying files past a timeout takes a second sandbox, so only if they are wanted.
-        session._core._seat.carry_files = output is not None
-        for path in inputs:
-            session.files.upload(path)
+    with single_session(options, inputs, carry_files=output is not None) as session:
         if script:
             _pose_as(session, script.name)
         before = session.files.list() if output else []
@@ -101,7 +80,7 @@ def _run_cell(
             complete = harvest.save(session, result, before, output, room, printer.say)
         elif not as_json and (made := _made(result)):
             printer.say(f"The code made {made}. Add --output DIR to keep what it makes.")
-    return exit_code(result) or (0 if complete else errors.FAILURE)
+    return errors.exit_code(result) or (0 if complete else errors.FAILURE)
 
 
 def _pose_as(session: Session, name: str) -> None:
@@ -113,8 +92,3 @@ def _pose_as(session: Session, name: str) -> None:
 def _made(result: Result) -> str:
     things = ((len(result.files), "file"), (len(result.images), "plot"))
     return " and ".join(count(number, noun) for number, noun in things if number)
-
-
-def exit_code(result: Result) -> int:
-    # A process has eight bits for it, in which sys.exit(256) would read as success.
-    return 0 if result.ok else min(max(result.exit_code, 1), 255)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
 from ..jupyter.kernelspec import DEFAULTS
 from ..kernel import Message
 from ..kernel.transcript import Transcript
-from .run import _check_inputs, exit_code
+from .errors import exit_code
 from .settings import LEASES, Chosen, takes_settings
-from .single import single_session
+from .single import Inputs, check_inputs, single_session
 from .terminal import Printer
 
 if TYPE_CHECKING:
@@ -22,23 +21,13 @@ if TYPE_CHECKING:
 
 
 @takes_settings(without=[LEASES, "store", "store_size", "store_expiry"], defaults=DEFAULTS)
-def shell(
-    settings: Chosen,
-    inputs: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--input", metavar="PATH", help="A file or folder to copy in, by name. Repeatable."
-        ),
-    ] = None,
-) -> None:
+def shell(settings: Chosen, inputs: Inputs = None) -> None:
     """Open an interactive prompt in a sandbox."""
     from ..jupyter.driver import Driver
     from ..jupyter.prompt import Keyboard, Pipe
 
-    _check_inputs(inputs or [])
-    with single_session(settings.pool) as session:
-        for path in inputs or []:
-            session.files.upload(path)
+    check_inputs(inputs or [])
+    with single_session(settings.pool, inputs or []) as session:
         driver = Driver(session)
         if sys.stdin and sys.stdin.isatty():
             print(driver.kernel_info()["banner"] + "Ctrl-C stops a cell. Ctrl-D leaves.\n")
@@ -66,7 +55,7 @@ def _converse(driver: Driver, source: Keyboard | Pipe) -> int:
         result, reply = driver.execute(cell, show, source.answer)
         transcript.add_reply(reply)
         code = exit_code(result)
-        printer._end_line("stderr")
+        printer.end_line("stderr")
         if driver.interrupted and not source.interactive:
             raise KeyboardInterrupt
     return code

@@ -1,23 +1,53 @@
-"""One sandbox, for a command that needs no stock."""
+"""One sandbox and its inputs, for a command that needs no stock."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from ..config import Options
+from ..spec import WORKSPACE
 from ..sync import Pool, Session
+
+Inputs = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--input", metavar="PATH", help="A file or folder to copy in, by name. Repeatable."
+    ),
+]
+
+
+def check_inputs(inputs: Sequence[Path]) -> None:
+    for path in inputs:
+        path.expanduser().stat()
+    for name, times in Counter(path.name for path in set(inputs)).items():
+        if times > 1:
+            raise ValueError(
+                f"{times} inputs are named {name}, and one would replace another in {WORKSPACE}. "
+                "Rename one, or give their folders instead."
+            )
 
 
 @contextmanager
-def single_session(options: Options) -> Iterator[Session]:
+def single_session(
+    options: Options, inputs: Sequence[Path] = (), *, carry_files: bool = True
+) -> Iterator[Session]:
     """A session whose sandbox is the only one started, unless a failure calls for another.
 
     Nothing is preloaded unless `options` asks: with no stock, the user would wait for it.
+    Carrying files past a failure takes a second sandbox, so a command that ends there can decline.
     """
     defaults: Options = {"preload": (), "idle_timeout": None}
     # With warm=0, opening would start a sandbox only to prove that it can, and discard it.
     with Pool(**defaults | options | {"warm": 1}) as pool:
         pool._core._stock.warm = 0
         with pool.lease() as session:
+            session._core._seat.carry_files = carry_files
+            for path in inputs:
+                session.files.upload(path)
             yield session

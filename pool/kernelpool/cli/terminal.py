@@ -10,6 +10,7 @@ from ..text import without_escapes
 from .errors import say
 
 _UNFINISHED_ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40})?\Z")
+_LIMIT_FLAGS = {"timeout": "--timeout", "oom": "--memory"}
 
 
 class Printer:
@@ -33,20 +34,21 @@ class Printer:
             self._write_lines("stdout", alone.to_text(max_chars=2**30))
 
     def finish(self, result: Result) -> None:
-        """After the cell: its notice, if it has one."""
+        """After the cell: its notice, if it has one. That is for a model, which has no flags."""
         if result.notice:
-            self.say(result.notice)
+            flag = _LIMIT_FLAGS.get(result.status)
+            self.say(f"{result.notice} {flag} sets the limit." if flag else result.notice)
 
     def say(self, text: str) -> None:
-        self._end_line("stderr")
+        self.end_line("stderr")
         say(text)
 
     def _write_lines(self, name: str, text: str) -> None:
         if text:
-            self._end_line(name)
+            self.end_line(name)
             self._write(name, text.removesuffix("\n") + "\n")
 
-    def _end_line(self, name: str) -> None:
+    def end_line(self, name: str) -> None:
         # On a terminal the two streams share a line. Redirected, stdout stays as it was printed.
         for other in ("stdout", "stderr"):
             if other in self._mid_line and (other == name or sys.stdout.isatty()):
