@@ -261,3 +261,17 @@ def test_bad_tools_are_refused_before_a_sandbox_is_taken(pool, tools):
     with pytest.raises(ValueError, match=r"^tools"):
         pool.lease("bad tools", tools=tools)
     assert pool.get("bad tools") is None
+
+
+def test_decorator_may_supply_an_argument_and_still_hides_its_own(given):
+    def with_database(function):
+        @functools.wraps(function)
+        def wrapper(*args, database="shop", **kwargs):
+            return function(*args, db=database, **kwargs)
+
+        return wrapper
+
+    session = given(query=with_database(lambda sql, db: f"{sql} in {db}"))
+    assert evaluate(session, "tools.query('rows')") == "rows in shop"
+    assert "unexpected" in session.run("tools.query('rows', database='payroll')").error.value
+    assert "'sql'" in session.run("tools.query()").error.value

@@ -49,6 +49,12 @@ def _bare(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def _is_decorated(function: Callable[..., Any]) -> bool:
+    if isinstance(function, functools.partial):
+        return _is_decorated(function.func)
+    return hasattr(function, "__wrapped__")
+
+
 def _fixed(function: Callable[..., Any]) -> set[str]:
     """What partial(query, user="ann") has set. A cell may neither see nor replace it."""
     inner = function
@@ -132,7 +138,9 @@ class Toolbox:
             raise AttributeError(f"There is no tool {name!r} in this lease.")
         function = self._functions[name]
         try:
-            _signature(function).bind(*args, **kwargs)
+            # A decorator may supply an argument itself, such as a connection.
+            signature = _signature(function)
+            (signature.bind_partial if _is_decorated(function) else signature.bind)(*args, **kwargs)
             if forbidden := _fixed(function) & kwargs.keys():
                 raise TypeError(f"got an unexpected keyword argument {min(forbidden)!r}")
         except TypeError as error:
