@@ -11,7 +11,7 @@ import e2b
 import pytest
 from e2b_code_interpreter import AsyncSandbox, Sandbox
 
-from support.server import OTHER_TOKEN, TOKEN
+from support.server import OTHER_TOKEN, TOKEN, Server
 from support.waiting import eventually
 
 
@@ -163,7 +163,8 @@ def test_commands_in_the_background_timed_out_and_killed(sandbox):
 def test_listing_timeouts_and_the_end(pointed, server):
     first = Sandbox.create(metadata={"who": "a&b=é"}, timeout=1000, idempotency_key="once")
     assert Sandbox.create(idempotency_key="once").sandbox_id == first.sandbox_id
-    second = Sandbox.create()
+    second = Sandbox.create(allow_internet_access=False)
+    assert second.get_info().allow_internet_access is False
     pages = Sandbox.list(limit=1)
     assert [pages.next_items()[0].sandbox_id for _ in "12"] == [second.sandbox_id, first.sandbox_id]
     assert not pages.has_next
@@ -317,3 +318,21 @@ def test_a_command_is_under_the_memory_limit(sandbox):
         sandbox.commands.run("""python -c 'b"x" * 2**30'""")
     assert caught.value.exit_code == 137
     assert sandbox.commands.run("echo back").stdout == "back\n"
+
+
+def test_logs_come_in_whole_lines(sandbox, monkeypatch):
+    monkeypatch.setattr("kernelpool.server.lines.HOLD_SECONDS", 600)
+    code = "for n in range(5000): print('row', n, 'of many')\nprint('no newline', end='')"
+    *lines, last = sandbox.run_code(code).logs.stdout
+    assert all(line.endswith(" of many\n") for line in lines)
+    assert ("".join(lines).count("\n"), last) == (5000, "no newline")
+
+
+def test_no_internet_is_refused_where_hosts_are_allowed(pool_options, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "*")
+    monkeypatch.setenv("no_proxy", "*")
+    with Server(**pool_options | {"allow_hosts": ["api.invalid"]}) as server:
+        point_at(server, monkeypatch)
+        with pytest.raises(e2b.SandboxException, match="--allow-hosts"):
+            Sandbox.create(allow_internet_access=False)
+        assert Sandbox.create().get_info().allow_internet_access is True

@@ -213,3 +213,43 @@ def test_a_cell_outlives_its_websocket_and_an_idle_kernel_ends(pool_options):
             assert last["content"] == {"execution_state": "dead"}
         assert server.http.get(f"/api/kernels/{id}").status_code == 404
         assert server.stats().leased == 0
+
+
+async def test_autogen_gets_no_line_cut_in_two(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelpool.server.lines.HOLD_SECONDS", 600)
+    async with executor(server, tmp_path) as agent:
+        code = "for n in range(5000): print('row', n, 'of many')\nprint('no newline', end='')"
+        lines = [line for line in (await execute(agent, code)).output.split("\n") if line]
+    assert lines == [*(f"row {n} of many" for n in range(5000)), "no newline"]
+
+
+def test_unfinished_line_still_arrives_and_keeps_its_place(server, kernel):
+    code = (
+        "import os, time; print('a\\nb', end='')\n"
+        "while not os.path.exists('go'): time.sleep(0.01)\n"
+        "print('c', end=''); 1"
+    )
+    name = server.http.get(f"/api/kernels/{kernel}").json()["session"]
+    with channels(server.port, kernel) as websocket:
+        send(websocket, "execute_request", code=code)
+        assert [until(websocket, "stream")["text"] for _ in "ab"] == ["a\n", "b"]
+        server.http.put(f"/v1/sessions/{name}/files/go")
+        assert until(websocket, "stream")["text"] == "c"
+        assert until(websocket, "execute_result")
+
+
+def test_client_that_leaves_pings_unanswered_keeps_its_websocket(pool_options, monkeypatch):
+    monkeypatch.setattr("kernelpool.server.runner.PING_SECONDS", 0.01)
+    with Server(**pool_options | {"warm": 0}) as server:
+        id = server.http.post("/api/kernels").json()["id"]
+        with socket.create_connection(("127.0.0.1", server.port), timeout=10) as raw:
+            raw.sendall(
+                f"GET /api/kernels/{id}/channels?token={TOKEN} HTTP/1.1\r\nHost: localhost\r\n"
+                "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+                f"Sec-WebSocket-Key: {'A' * 22}==\r\n\r\n".encode()
+            )
+            received = b""
+            while received.count(b"\x89\x04") < 3:  # a server that awaits a pong sends one ping
+                piece = raw.recv(65536)
+                assert piece
+                received += piece

@@ -14,7 +14,7 @@ import pytest
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
-from support.server import OTHER_TOKEN, TOKEN
+from support.server import OTHER_TOKEN, TOKEN, Server
 from support.waiting import eventually_async
 
 NEWEST = "2026-07-28"
@@ -67,6 +67,7 @@ async def converse(client):
     assert list(tools) == ["run_python", "read_file", "write_file", "list_files", "reset"]
     assert tools["run_python"].input_schema["required"] == ["code"]
     assert "no network" in tools["run_python"].description
+    assert not any(tool.annotations.open_world_hint for tool in tools.values())
     await call(client, "write_file", path="data/é.csv", content="a\n1\n2\n")
     await call(client, "run_python", code="rows = open('data/é.csv').read().split()")
     assert await call(client, "run_python", code="len(rows)") == "3"
@@ -256,3 +257,21 @@ def test_a_listening_client_does_not_hold_up_the_services_end(small_server, capl
         small_server.close()
         stream.read()  # which raises if the stream was cut, and not ended
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_allowed_hosts_are_an_open_world_and_no_connection_is_stored(pool_options, tmp_path):
+    options = {"warm": 0, "allow_hosts": ["api.invalid"], "store": tmp_path / "store"}
+    with Server(**pool_options | options) as server:
+        opened = server.http.post("/mcp", json=INITIALIZE, headers=ACCEPT)
+        headers = ACCEPT | {"Mcp-Session-Id": opened.headers["mcp-session-id"]}
+
+        def ask(body, query=""):
+            return server.http.post(f"/mcp{query}", json=body, headers=headers).json()["result"]
+
+        tools = ask({"jsonrpc": "2.0", "id": 2, "method": "tools/list"})["tools"]
+        assert [t["name"] for t in tools if t["annotations"]["openWorldHint"]] == ["run_python"]
+        ask(request("write_file", path="a", content="of the connection"))
+        ask(request("write_file", path="a", content="of the key"), "?session=chat")
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"of the key" in stored
+    assert b"of the connection" not in stored

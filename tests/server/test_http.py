@@ -190,3 +190,21 @@ def test_full_pool_says_when_to_retry_and_a_waiter_that_left_takes_no_place(make
     server.http.delete(CHAT)
     assert waiter.result()["value"] == "2"
     assert server.stats().leased == 0
+
+
+def test_name_of_an_ended_session_without_a_key_makes_no_new_one(server, caplog):
+    caplog.set_level("INFO", "kernelpool")
+    name = server.http.post("/v1/sessions").json()["name"]
+    route = f"/v1/sessions/{name}"
+    assert run(server.http, "1", route)["ok"]
+    assert [r.fields["session"] for r in caplog.records if r.msg == "lease"] == [name]
+    server.http.delete(route)
+    assert server.http.post(f"{route}/run", json={"code": "1"}).status_code == 410
+    assert server.http.put(f"{route}/files/a").status_code == 410
+    assert server.http.get(route).status_code == 404
+
+
+def test_form_is_not_stored_as_if_it_were_the_file(server):
+    reply = server.http.put("/v1/sessions/form/files/a.csv", files={"file": b"a,b"})
+    assert reply.status_code == 415
+    assert "curl -T" in reply.json()["error"]["message"]

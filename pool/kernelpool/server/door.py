@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -40,6 +40,8 @@ class Door:
     render: Callable[[Problem], Response] = as_json  # how its clients expect a refusal
     # Entered before the first request, and left after the pool has closed.
     lifespan: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+    # Awaited as the service stops, before the pool puts its keyed sessions to sleep.
+    before_close: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
 
 
 def new_api(render: Callable[[Problem], Response] = as_json, **options: Any) -> FastAPI:

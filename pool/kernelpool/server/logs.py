@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import logging
 import sys
@@ -59,4 +60,10 @@ def log_events(service: Service) -> None:
             fields["seconds"] = round(event.seconds, 4)
         log.info(event.kind, extra={"fields": fields})
 
-    service.pool._observe(record)
+    def observe(event: Event) -> None:
+        if event.kind == "lease" and event.session and event.session.key is None:
+            asyncio.get_running_loop().call_soon(record, event)  # by then its tenant has named it
+        else:
+            record(event)
+
+    service.pool._observe(observe)

@@ -18,6 +18,7 @@ from .logs import log_events
 from .service import Service
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
+PING_SECONDS = 20  # proxies cut a websocket that is silent
 FAREWELL_SECONDS = 5  # for the last replies to be read
 
 
@@ -76,6 +77,10 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
         ws="websockets-sansio",
         ws_max_size=MAX_BODY,
         ws_per_message_deflate=False,
+        # A blocking client answers pings only while it reads, and not while its model thinks.
+        # TCP notices one that has vanished.
+        ws_ping_interval=PING_SECONDS,
+        ws_ping_timeout=None,
         lifespan="off",
         log_config=None,
         log_level="warning",  # below that it logs URLs, which can hold a token
@@ -96,6 +101,8 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
             yield
         finally:
             service.draining = True
+            for door in app.doors:
+                await door.before_close()
             # The pool goes first, so that whoever still waits on it gets a true answer.
             await service.pool.close()
             server.should_exit = True

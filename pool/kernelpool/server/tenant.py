@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import secrets
 import weakref
 
 from ..config import check_key
+from ..errors import Closed
 from ..pool import AsyncPool
 from ..session import AsyncSession, Checkpoint
+
+_MADE_NAME = re.compile("~[0-9a-f]{16}")
 
 
 def tenant_id(token: str) -> str:
@@ -38,6 +42,13 @@ class Tenant:
         if key is not None and not restore and (session := self._live_unkeyed(key)):
             return session
         return self._adopt(await self._pool._lease(self._scoped(key), restore))
+
+    async def reach(self, name: str) -> AsyncSession:
+        """The session of that name. A key's is made on first use, but a name that we made is not
+        taken for a new key once its session has ended."""
+        if _MADE_NAME.fullmatch(name) and not await self.get(name):
+            raise Closed(f"The session {name} has ended. It had no key, so lease another.")
+        return await self.lease(name)
 
     async def lease_for_one(self, code: str, timeout: float | None) -> AsyncSession:
         """A session for this cell alone, once its arguments have been checked."""

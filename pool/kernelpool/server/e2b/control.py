@@ -8,7 +8,8 @@ from urllib.parse import parse_qsl, unquote
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import AwareDatetime, BaseModel, Field
 
-from ...limits import KIB, MIB, Limits, format_size
+from ...config import Settings
+from ...limits import KIB, MIB, format_size
 from ..door import tenant_of, while_connected
 from ..problems import Json, Problem
 from .sandboxes import Sandbox, Variables, addressed, sandboxes_of, unsupported
@@ -38,19 +39,24 @@ class NewSandbox(Connect):
     envVars: Variables | None = None
     cpuCount: int = 0
     memoryMB: int = 0
+    allow_internet_access: bool | None = None
     autoPause: Any = None
     mcp: Any = None
     network: Any = None
     iam: Any = None
     volumeMounts: Any = None
 
-    def check(self, limits: Limits) -> None:
+    def check(self, settings: Settings) -> None:
         if self.templateID not in TEMPLATES:
             mend = "Leave it out, and choose the image with `kernelpool serve --image`."
             raise unsupported(f"the template {self.templateID!r:.60}", mend)
         for name in ("autoPause", "mcp", "network", "iam", "volumeMounts"):
             if getattr(self, name):
                 raise unsupported(f"the option {name}", "Leave it out.")
+        if self.allow_internet_access is False and settings.allow_hosts:
+            mend = "Every sandbox here can reach its hosts; use a service that has none."
+            raise unsupported("allow_internet_access=False on a service with --allow-hosts", mend)
+        limits = settings.limits
         if self.cpuCount > math.ceil(limits.cpus) or self.memoryMB * MIB > limits.memory:
             raise Problem(
                 400,
@@ -63,7 +69,7 @@ class NewSandbox(Connect):
 @router.post("/v2/sandboxes", status_code=201)
 async def create(request: Request, wanted: NewSandbox) -> Any:
     sandboxes, tenant = sandboxes_of(request), tenant_of(request)
-    wanted.check(sandboxes.service.settings.limits)
+    wanted.check(sandboxes.service.settings)
     if len(await request.body()) > MAX_SETTINGS_BYTES:
         raise Problem(413, f"Metadata and variables may hold {format_size(MAX_SETTINGS_BYTES)}.")
     key = request.headers.get("idempotency-key")
@@ -158,6 +164,6 @@ def _describe(sandbox: Sandbox) -> dict[str, Any]:
         "cpuCount": math.ceil(limits.cpus),
         "memoryMB": limits.memory // MIB,
         "diskSizeMB": limits.workspace // MIB,
-        "allowInternetAccess": False,
+        "allowInternetAccess": bool(sandbox.session._settings.allow_hosts),
         "metadata": sandbox.metadata,
     }

@@ -14,6 +14,7 @@ from ...kernel import Message
 from ...spec import WORKSPACE
 from ...text import without_escapes
 from ...wire import to_json
+from ..lines import WholeLines
 from ..problems import EXPECTED, Problem, problem_of
 from .feed import Feed
 from .sandboxes import Sandbox, Variables, addressed, unsupported
@@ -77,12 +78,18 @@ def _one_context() -> Problem:
 
 
 async def _run(sandbox: Sandbox, wanted: Execution, send: Callable[[Line], None]) -> None:
-    failed = False
+    failed, lines = False, WholeLines()
 
     def emit(message: Message) -> None:
         nonlocal failed
         failed |= message.type == "error"
-        if line := _line(message):
+        if message.type == "stream":
+            name, stamp = message.content["name"], {"timestamp": time.time_ns()}
+            lines.add(
+                name, message.content["text"], lambda t: send({"type": name, "text": t} | stamp)
+            )
+        elif line := _line(message):
+            lines.flush()
             send(line)
 
     try:
@@ -91,6 +98,7 @@ async def _run(sandbox: Sandbox, wanted: Execution, send: Callable[[Line], None]
                 await sandbox.set_variables(wanted.env_vars or {})
                 _, reply = await sandbox.performer.execute({"code": wanted.code}, emit)
             finally:
+                lines.flush()
                 if wanted.env_vars:
                     with contextlib.suppress(KernelPoolError):
                         await sandbox.ask("set_variables", {}, {})
@@ -107,8 +115,6 @@ def _line(message: Message) -> Line | None:
     match message.type:
         case "execute_input":
             return {"type": "number_of_executions", "execution_count": content["execution_count"]}
-        case "stream":
-            return {"type": content["name"], "text": content["text"], "timestamp": time.time_ns()}
         case "display_data" | "execute_result":
             is_main = message.type == "execute_result"
             return {"type": "result", "is_main_result": is_main, **_formats(content["data"])}

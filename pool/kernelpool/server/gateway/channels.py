@@ -71,6 +71,7 @@ async def _write(websocket: WebSocket, outbox: Outbox) -> None:
 
 async def _read(websocket: WebSocket, kernel: Kernel, outbox: Outbox) -> Farewell:
     def reply(packet: Packet) -> None:
+        kernel.lines.flush()
         outbox.put(frames_of(packet))
 
     while (event := await websocket.receive())["type"] == "websocket.receive":

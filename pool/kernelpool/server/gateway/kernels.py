@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import uuid
 from typing import Any
 
@@ -9,10 +10,11 @@ from ...jupyter.bridge import Bridge, Packet
 from ...pool.events import Event
 from ...session import AsyncSession
 from ...tasks import Tasks
+from ..lines import WholeLines
 from ..problems import Problem
 from ..service import Service
 from ..tenant import Tenant
-from .outbox import Outbox, frames_of
+from .outbox import Outbox, frames_of, with_text
 
 NAME = "python3"
 
@@ -22,9 +24,23 @@ class Kernel:
         self.id = str(uuid.uuid4())
         self.tenant = tenant
         self.outboxes: set[Outbox] = set()
+        self.lines = WholeLines()
+        self._serials = itertools.count()
         self.bridge = Bridge(session, self._publish)
 
     def _publish(self, packet: Packet) -> None:
+        if packet["msg_type"] == "stream":
+            content = packet["content"]
+            self.lines.add(
+                (content["name"], packet["parent_header"]),
+                content["text"],
+                lambda text: self._send(with_text(packet, text, next(self._serials))),
+            )
+        else:
+            self.lines.flush()
+            self._send(packet)
+
+    def _send(self, packet: Packet) -> None:
         frames = frames_of(packet) if self.outboxes else []
         for outbox in self.outboxes:
             outbox.put(frames)

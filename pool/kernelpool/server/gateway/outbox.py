@@ -20,14 +20,15 @@ def frames_of(packet: Packet) -> list[str]:
     packets = [packet]
     text = packet["content"].get("text", "") if packet["msg_type"] == "stream" else ""
     if len(text) > TEXT_PER_FRAME:
-        packets = [_piece(packet, at) for at in range(0, len(text), TEXT_PER_FRAME)]
+        starts = range(0, len(text), TEXT_PER_FRAME)
+        packets = [with_text(packet, text[at : at + TEXT_PER_FRAME], at) for at in starts]
     return [encodable(json.dumps(p, ensure_ascii=False, separators=(",", ":"))) for p in packets]
 
 
-def _piece(packet: Packet, at: int) -> Packet:
-    id, content = {"msg_id": f"{packet['msg_id']}_{at}"}, packet["content"]
-    piece = content | {"text": content["text"][at : at + TEXT_PER_FRAME]}
-    return packet | id | {"header": packet["header"] | id, "content": piece}
+def with_text(packet: Packet, text: str, serial: int) -> Packet:
+    """A `stream` message like this one, with an id of its own."""
+    id, content = {"msg_id": f"{packet['msg_id']}_{serial}"}, packet["content"] | {"text": text}
+    return packet | id | {"header": packet["header"] | id, "content": content}
 
 
 class Outbox:

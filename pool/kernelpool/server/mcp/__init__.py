@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ...config import check_key
+from ...session import AsyncSession
 from ...tasks import settled
 from ...text import one_line
 from ..door import MAX_BODY, Door, tenant_of
@@ -29,13 +30,20 @@ DAY = 86_400
 
 def door(service: Service) -> Door:
     endpoint = _Endpoint(service)
-    return Door(app=endpoint, paths=("/mcp",), render=_render, lifespan=endpoint.lifespan)
+    return Door(
+        app=endpoint,
+        paths=("/mcp",),
+        render=_render,
+        lifespan=endpoint.lifespan,
+        before_close=endpoint.end_connections,
+    )
 
 
 class _Endpoint:
     def __init__(self, service: Service) -> None:
         self._service = service
-        server = new_server(service.pool, _conversation)
+        self._of_connections: weakref.WeakSet[AsyncSession] = weakref.WeakSet()
+        server = new_server(service.pool, self._conversation)
         # A connection outlasts its sandbox, so that its next result can say what was lost.
         idle = max(2 * (service.settings.idle_timeout or DAY), 1800)
         # One each, so that a connection's id means nothing under another token.
@@ -58,6 +66,23 @@ class _Endpoint:
             for manager in self._managers.values():
                 await stack.enter_async_context(manager.run())
             yield
+
+    async def end_connections(self) -> None:
+        """No connection outlasts the service, so in the store nobody could wake their sessions."""
+        await asyncio.gather(*(s.close() for s in self._of_connections), return_exceptions=True)
+
+    def _conversation(self, context: Context) -> Conversation:
+        request = context.request
+        assert isinstance(request, Request)
+
+        async def lease() -> AsyncSession:
+            if name := request.query_params.get("session"):
+                return await tenant_of(request).reach(name)
+            session = await tenant_of(request).lease(_connection_key(request))
+            self._of_connections.add(session)
+            return session
+
+        return lease
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"].rstrip("/") != "/mcp":
@@ -129,13 +154,6 @@ def _connection_key(request: Request) -> str:
     """Keys reach the log, and a connection's id should not."""
     id = request.headers.get(CONNECTION_HEADER, "")
     return f"mcp-{hashlib.sha256(id.encode()).hexdigest()[:24]}"
-
-
-def _conversation(context: Context) -> Conversation:
-    request = context.request
-    assert isinstance(request, Request)
-    key = request.query_params.get("session") or _connection_key(request)
-    return lambda: tenant_of(request).lease(key)
 
 
 async def _ask_for_handshake(request: Request, version: str) -> Response:

@@ -40,10 +40,12 @@ def new_server(pool: AsyncPool, conversation_of: Callable[[Context], Conversatio
         return describe(pool._settings, {})
 
     async def list_tools(*_: object) -> types.ListToolsResult:
-        sandbox = await description()
+        sandbox, reaches_out = await description(), bool(pool._settings.allow_hosts)
         return types.ListToolsResult(
             tools=[
-                tool.declare(name, sandbox if tool is RunPython else None)
+                tool.declare(name, sandbox, reaches_out)
+                if tool is RunPython
+                else tool.declare(name)
                 for name, tool in TOOLS.items()
             ]
         )

@@ -52,7 +52,7 @@ class Tool(BaseModel):
     read_only: ClassVar[bool] = False
 
     @classmethod
-    def declare(cls, name: str, description: str | None) -> types.Tool:
+    def declare(cls, name: str, description: str = "", open_world: bool = False) -> types.Tool:
         schema = cls.model_json_schema()
         for part in (schema, *schema["properties"].values()):
             part.pop("title")
@@ -61,7 +61,9 @@ class Tool(BaseModel):
             name=name,
             description=description or " ".join(inspect.cleandoc(cls.__doc__ or "").split()),
             input_schema=schema,
-            annotations=types.ToolAnnotations(read_only_hint=cls.read_only, open_world_hint=False),
+            annotations=types.ToolAnnotations(
+                read_only_hint=cls.read_only, open_world_hint=open_world
+            ),
         )
 
     async def perform(self, session: AsyncSession) -> types.CallToolResult:

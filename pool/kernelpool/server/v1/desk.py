@@ -75,7 +75,7 @@ class Desk:
             if session not in self._leases:
                 self._leases[session] = _Lease(lease[:16])
         elif create:
-            session = await tenant.lease(name)
+            session = await tenant.reach(name)
         elif not (session := await tenant.get(name)):
             raise Problem(404, f"No session has the key {name!r}. Running a cell makes one.")
         request.scope[SESSION] = session

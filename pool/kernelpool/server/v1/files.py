@@ -13,7 +13,7 @@ from ...kernel.transfer import Entry
 from ...kernel_image.guest.frames import CHUNK
 from ...wire import from_segment
 from ..door import while_connected
-from ..problems import Json
+from ..problems import Json, Problem
 from ..reading import read_into
 from . import schemas
 from .desk import find
@@ -70,6 +70,8 @@ async def write_file(
     """Create or replace a file, whole or not at all; or make a `folder`. Like a cell, this makes
     the session on first use."""
     name = workspace_path(from_segment(path))
+    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise Problem(415, "Send the file's own bytes, as `curl -T FILE` does, and not a form.")
     mode = stat.S_IFDIR | 0o755 if folder else stat.S_IFREG | (0o755 if executable else 0o644)
     with tempfile.TemporaryFile() as spool:
         async for chunk in request.stream():
