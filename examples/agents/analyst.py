@@ -24,6 +24,7 @@ from scripted_analyst import scripted_model
 from kernelpool import Limits, Pool
 
 MOST_ROWS = 50_000
+MOST_BYTES = 16 * 2**20
 
 SHOP = """
 CREATE TABLE orders(id INTEGER PRIMARY KEY, day TEXT, region TEXT, product TEXT, total REAL);
@@ -46,17 +47,21 @@ def query(database: Path, sql: str) -> list[dict]:
     The table is orders(id, day, region, product, total).
     """
     # The model writes the SQL, and ATTACH would reach the host's other files. Nothing outside
-    # can stop a thread, so the query has a deadline of its own.
+    # can stop a thread or cap its memory, so the query has limits of its own.
     reads = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION)
     deadline = time.monotonic() + 30
     with contextlib.closing(sqlite3.connect(database)) as db:
+        db.execute(f"PRAGMA hard_heap_limit = {16 * MOST_BYTES}")  # for this whole process
         db.set_authorizer(lambda action, *_: 0 if action in reads else sqlite3.SQLITE_DENY)
         db.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
         db.row_factory = sqlite3.Row
-        rows = db.execute(sql).fetchmany(MOST_ROWS + 1)
-    if len(rows) > MOST_ROWS:
-        raise ValueError(f"That is more than {MOST_ROWS:,} rows. Ask for a page at a time.")
-    return [dict(row) for row in rows]
+        rows, size = [], 0
+        for row in map(dict, db.execute(sql)):
+            rows.append(row)
+            size += len(str(row))
+            if len(rows) > MOST_ROWS or size > MOST_BYTES:
+                raise ValueError(f"That is over {MOST_ROWS:,} rows or 16 MiB. Ask for a page.")
+    return rows
 
 
 def narrated(model):

@@ -37,7 +37,9 @@ def python_tool(pool: Pool):
 if __name__ == "__main__":
     with Pool() as pool:
         # The Responses API takes images in a tool's result; Chat Completions does not.
-        model = ChatOpenAI(model=MODEL, use_responses_api=True)
+        # The calls of one reply would race on threads, and a cell may need the one before it.
+        in_order = {"parallel_tool_calls": False}
+        model = ChatOpenAI(model=MODEL, use_responses_api=True, model_kwargs=in_order)
         agent = create_agent(model, [python_tool(pool)], checkpointer=InMemorySaver())
         for thread, question in [
             ("ada", "Put the first ten squares in a list, and plot them."),

@@ -15,6 +15,9 @@ from kernelpool import Pool
 
 MODEL = "gpt-5.6-luna"
 
+# smolagents tells the model to call tools by their bare names. Its code may have reused `tools`.
+BARE_NAMES = "globals().update(vars(__import__('builtins').tools))"
+
 
 class Finished(Exception):
     """Ends the cell at final_answer(), as smolagents' own executors do."""
@@ -23,9 +26,10 @@ class Finished(Exception):
 class KernelExecutor(PythonExecutor):
     def __init__(self, pool: Pool, key: str):
         self.pool, self.key = pool, key
-        self.tools, self.answers, self.plots = {}, [], []
+        self.tools, self.variables, self.answers, self.plots = {}, {}, [], []
 
     def send_variables(self, variables):
+        self.variables = variables
         if variables:
             text = json.dumps(variables)
             self.pool.lease(self.key).run(f"import json; globals().update(json.loads({text!r}))")
@@ -39,9 +43,10 @@ class KernelExecutor(PythonExecutor):
 
     def __call__(self, code_action):
         self.answers = []
-        # smolagents tells the model to call tools by their bare names.
-        code = f"globals().update(vars(tools))\n{code_action}"
-        result = self.pool.lease(self.key, tools=self.tools).run(code)
+        session = self.pool.lease(self.key, tools=self.tools)
+        result = session.run(f"{BARE_NAMES}\n{code_action}")
+        if result.state == "lost":  # the model cannot make the task's own variables again
+            self.send_variables(self.variables)
         self.plots = [plot.data for plot in result.images if plot.mime == "image/png"]
         if self.answers:
             return CodeOutput(self.answers[0], result.stdout, is_final_answer=True)

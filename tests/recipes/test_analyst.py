@@ -57,3 +57,11 @@ def test_query_tool_only_reads(analyst, tmp_path, sql):
         analyst.query(database, sql.format(other))
     assert analyst.query(database, "SELECT n FROM t") == [{"n": 1}]
     assert not other.exists()
+
+
+def test_query_tool_cannot_fill_the_hosts_memory(analyst):
+    with pytest.raises(MemoryError):
+        analyst.query(":memory:", "SELECT length(randomblob(900000000))")
+    many = " UNION ALL ".join(["SELECT hex(zeroblob(1000000))"] * 9)
+    with pytest.raises(ValueError, match="16 MiB"):
+        analyst.query(":memory:", many)

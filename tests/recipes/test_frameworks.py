@@ -43,6 +43,7 @@ def test_langchain_has_a_session_for_each_thread(run_recipe):
     steps = [*TWO_TURNS, "squares", lambda told: told.splitlines()[-1]]
     lines, requests = run_recipe("langchain_agent.py", steps=steps)
     assert lines == ["Plotted.", "The sum is 385.", "NameError: name 'squares' is not defined"]
+    assert requests[0]["parallel_tool_calls"] is False
     check_tool_and_plot(requests)
 
 
@@ -50,9 +51,9 @@ def test_smolagents_runs_code_in_the_sandbox_and_tools_on_the_host(run_recipe):
     steps = [
         "import os, matplotlib.pyplot as plt\n"
         "plt.bar(items, [stock(item) for item in items]); plt.show(); print('uid', os.getuid())",
-        "stock(item='cake')",
+        "tools = ['hammer']; stock(item='cake')",
         "import ctypes; ctypes.string_at(0)",
-        "final_answer(stock('tea') + stock('scones'))\nfinal_answer('too late')",
+        "final_answer(sum(map(stock, items)))\nfinal_answer('too late')",
     ]
     lines, requests = run_recipe("smolagents_agent.py", steps=steps)
     assert lines[-1] == "42"
