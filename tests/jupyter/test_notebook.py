@@ -148,7 +148,7 @@ def test_a_notebook_saved_on_windows_runs(tmp_path):
         ('{"cells": [7]}', "not laid out"),
         ('{"nbformat": 3, "cells": []}', "not laid out"),
         (old(5, source=7), "cells/0"),
-        (old(5, cell_type="cod"), "cells/0"),
+        (old(5, cell_type="cod"), "cells/0: its type, 'cod', is unknown"),
         ('{"cells": [], "metadata": {"kernelspec": {"language": "R"}}}', "notebook in R"),
     ],
     ids=lambda value: value[:16],

@@ -49,11 +49,19 @@ def run(
 
         raise typer.Exit(run_notebook(script, inputs or [], output, as_json, settings.pool))
     if code is None:
-        code = decode(read_bounded(script), str(script or "Standard input"))
+        code = _read_script(script)
     check_code(code)
     if output:
         harvest.prepare(output)
     raise typer.Exit(_run_cell(code, script, inputs or [], output, as_json, settings.pool))
+
+
+def _read_script(script: Path | None) -> str:
+    data = read_bounded(script)
+    try:
+        return decode(data, str(script or "Standard input"))
+    except ValueError as error:
+        raise ValueError(f"{error} If it is data for the code, give it with --input.") from None
 
 
 def _run_cell(

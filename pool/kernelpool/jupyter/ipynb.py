@@ -46,8 +46,12 @@ def parse(text: str, name: str) -> NotebookNode:
     except (AttributeError, LookupError, TypeError, RecursionError, nbformat.ValidationError):
         raise ValueError(f"{name} is not laid out as nbformat {major} says. {_MEND}") from None
     if fault:
-        place = "/".join(map(str, fault.absolute_path))
-        raise ValueError(f"{name} is not valid at {place}: {one_line(fault.message, 80)}. {_MEND}")
+        place, cause = "/".join(map(str, fault.absolute_path)), fault.message
+        if fault.validator == "oneOf" and isinstance(fault.instance, dict):
+            # The schema's own words begin with the whole cell, and do not say what is wrong.
+            kind = fault.instance.get("cell_type", fault.instance.get("output_type"))
+            cause = f"its type, {kind!r}, is unknown"
+        raise ValueError(f"{name} is not valid at {place}: {one_line(cause, 80)}. {_MEND}")
     return notebook
 
 
