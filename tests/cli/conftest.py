@@ -47,3 +47,10 @@ def own_daemon(module_daemon, monkeypatch):
     module_daemon.use(monkeypatch)
     yield module_daemon
     assert module_daemon.containers() == []
+
+
+@pytest.fixture
+def leaves_nothing(request):
+    """Only root can start an engine on which to count containers. Others run without that check."""
+    if os.getuid() == 0:
+        request.getfixturevalue("own_daemon")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("own_daemon")
+pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
 
 @pytest.mark.parametrize("command", [("run", "-c", "1"), ("demo",), ("prune",), ("image", "build")])
@@ -92,7 +92,7 @@ def test_a_script_that_cannot_be_read(cli):
     assert cli("run").is_error(2, "a FILE, -c CODE, or -")
     assert cli("run", "nope.py").is_error(2, "nope.py", "No such file")
     assert cli("run", ".").is_error(2, "Is a directory", "Name a file")
-    assert cli("run", "picture.py").is_error(2, "picture.py", "Save it as UTF-8")
+    assert cli("run", "picture.py").is_error(2, "picture.py", "Save it as UTF-8", "--input")
     assert cli("run", "/dev/zero").is_error(2, "over 4 MiB")
 
 

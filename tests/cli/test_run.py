@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("own_daemon")
+pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
 
 def start(code):
