@@ -9,6 +9,8 @@ import pytest
 from slow.kubernetes.cluster import FOLDER, MANIFESTS, get, killed, kubectl
 
 from kernelpool import BackendError, Limits
+from kernelpool.backends import create_backend
+from kernelpool.backends.kubernetes import handover
 from support.cells import evaluate, in_thread
 
 
@@ -47,6 +49,27 @@ def test_code_and_output_reach_no_log(pool):
 def test_cell_that_kills_every_process_keeps_its_files(session):
     result = session.run("import os; open('a', 'w').close(); os.kill(-1, 9); os.kill(0, 9)")
     assert (result.status, result.workspace) == ("crashed", "kept")
+
+
+def test_full_workspace_stays_within_what_the_kubelet_would_evict_it_for(make_pool):
+    session = make_pool(limits=Limits(memory="256m", workspace=2_000_000)).lease()
+    assert "No space left" in session.run("open('a', 'wb').write(bytes(2**22))").error.value
+    volumes = {v["name"]: v["emptyDir"] for v in get("pod", session.sandbox_id)["spec"]["volumes"]}
+    assert evaluate(session, "import os; os.stat('a').st_size") == 2031616
+    assert volumes["workspace"]["sizeLimit"] in ("2031616", "1984Ki")
+
+
+async def test_witness_waits_for_as_long_as_the_others_pull_the_image(pool, monkeypatch):
+    source = "import signal\ndef left(): print('{\"seconds\": %d}' % signal.alarm(0), flush=True)"
+    backend = create_backend("kubernetes")
+    try:
+        await backend.open(pool._core._spec)
+        monkeypatch.setattr(handover, "_source", lambda: source)
+        pod = await backend._launch("witness", handover.order("left"))
+        assert await pod.answer() == {"seconds": 0}
+        await pod.destroy()
+    finally:
+        await backend.close()
 
 
 def test_verify_finds_every_wall_but_the_waived_one(pool_options):

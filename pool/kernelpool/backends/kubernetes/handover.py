@@ -11,7 +11,7 @@ import functools
 import importlib.resources
 import json
 
-#: How long a pod waits for its owner, who may have died since it made the pod.
+#: How long a pod waits for its owner's order; the owner may have died since it made the pod.
 WAIT_SECONDS = 120
 
 _RECEIVER = f"""\
@@ -28,6 +28,7 @@ def read(size):
     while len(data) < size: data += os.read(0, size - len(data)) or os._exit(0)
     return data
 source, task, arguments = json.loads(read(int.from_bytes(read(4), "big")).decode())
+signal.alarm(0)
 scope = dict(__name__="inside"); exec(source, scope); scope[task](**arguments)
 """
 

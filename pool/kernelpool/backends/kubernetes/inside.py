@@ -11,7 +11,6 @@ import ctypes
 import json
 import os
 import resource
-import signal
 import socket
 import struct
 import sys
@@ -66,7 +65,6 @@ def confine(
         missing["seccomp"] = f"this {machine} node did not take the filter"
     _say({"missing": missing})
 
-    signal.alarm(0)
     # The kubelet adds the API server's address, even with service links off.
     kept = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
     os.execve(sys.executable, [sys.executable, *command[1:]], kept)

@@ -14,6 +14,8 @@ from . import bpf, handover
 #: The NetworkPolicy selects the pods that have this label with the value "sandbox".
 ROLE = f"{LABEL}-role"
 
+_LARGEST_PAGE = 64 * 1024
+
 _MENDS = {
     "seccomp": "use x86_64 or aarch64 nodes",
     "memory": "enable the nodes' memory cgroup",
@@ -103,8 +105,8 @@ def pod_spec(spec: Spec) -> dict[str, Any]:
     return {
         "containers": [container],
         "volumes": [
-            {"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": str(folder.size)}}
-            for name, folder in folders.items()
+            {"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": _whole_pages(f.size)}}
+            for name, f in folders.items()
         ],
         "securityContext": {
             "runAsNonRoot": True,
@@ -124,6 +126,11 @@ def pod_spec(spec: Spec) -> dict[str, Any]:
         "nodeSelector": dict(spec.node_selector),
         "imagePullSecrets": [{"name": name} for name in spec.pull_secrets],
     }
+
+
+def _whole_pages(size: int) -> str:
+    # A tmpfs rounds its size up, and the kubelet evicts a pod that uses more than was asked for.
+    return str(size + -size % _LARGEST_PAGE)
 
 
 def _millicores(cpus: float) -> str:
