@@ -18,6 +18,7 @@ from kernelpool.backends.kubernetes.credentials import load_credentials
 from kernelpool.backends.kubernetes.status import Status
 from kernelpool.backends.kubernetes.watch import Watch
 from kernelpool.spec import Spec
+from kernelpool.tasks import settled
 
 
 @pytest.fixture(autouse=True)
@@ -153,6 +154,40 @@ async def test_watch_goes_on_where_it_ended_and_a_cut_one_fails_no_start(kubecon
         await api.close()
     assert (status.running, watch.failure) == (True, None)
     assert asked[:4] == ["list", "1", "2", "list"]
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_watch_that_is_cancelled_as_news_comes_ends(kubeconfig, turns):
+    # Closing a pool deletes its pods and then cancels the watch, which is told of just that.
+    watching = asyncio.get_running_loop().create_future()
+
+    async def answer(request):
+        if "watch" not in request.query:
+            return web.json_response({"metadata": {"resourceVersion": "1"}})
+        await (response := web.StreamResponse()).prepare(request)
+        await response.write(news)
+        watching.set_result(response)
+        await asyncio.Event().wait()
+        return response
+
+    gone = {"type": "DELETED", "object": {"metadata": {"name": "p", "resourceVersion": "2"}}}
+    news = json.dumps(gone).encode() + b"\n"
+    async with RawTestServer(answer) as server:
+        kubeconfig.write_text(config(server.port))
+        api = Api(await load_credentials(), None)
+        watch = Watch(api, "kernelpool")
+        status = watch.pods["p"] = Status()
+        await watch.catch_up()
+        following = asyncio.ensure_future(watch.run())
+        await status.until(lambda: status.deleted, 60)
+        await (await watching).write(news)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        following.cancel()
+        ended = await settled(following, 10)
+        following.cancel()
+        await api.close()
+    assert ended
 
 
 @pytest.mark.parametrize("other", ["network", "seccomp"])

@@ -13,6 +13,7 @@ from ...errors import BackendError
 from ..base import Ending
 from ..link import Link
 from ..policy import FULL_SHARES
+from ..waiting import within
 from .api import Api, EngineLost, Refusal
 from .demux import Demultiplexer
 from .events import Events, Fate
@@ -144,4 +145,4 @@ async def remove(api: Api, container: str, *, force: bool) -> bool:
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:
     with suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
+        await within(event.wait(), seconds)

@@ -12,6 +12,7 @@ import aiohttp
 
 from ...errors import BackendError
 from ...text import one_line
+from ..waiting import within
 from .credentials import Credentials, load_credentials
 
 T = TypeVar("T")
@@ -81,7 +82,7 @@ class Api:
             return answer
 
         with self._translated():
-            return await asyncio.wait_for(exchange(), CALL_SECONDS)
+            return await within(exchange(), CALL_SECONDS)
 
     async def delete(self, collection: str, name: str) -> bool:
         """False if there was none."""
@@ -97,10 +98,10 @@ class Api:
         query = {**query, "watch": "1", "timeoutSeconds": str(WATCH_SECONDS)}
         with self._translated():
             opening = self._request("GET", path, query)
-            async with await asyncio.wait_for(opening, CALL_SECONDS) as response:
+            async with await within(opening, CALL_SECONDS) as response:
                 unread = b""
                 read, seconds = response.content.readany, WATCH_SECONDS + CALL_SECONDS
-                while data := await asyncio.wait_for(read(), seconds):
+                while data := await within(read(), seconds):
                     *lines, unread = (unread + data).split(b"\n")
                     for line in lines:
                         yield json.loads(line)
@@ -128,7 +129,7 @@ class Api:
             return socket
 
         with self._translated():
-            return await asyncio.wait_for(self._persist(connect), CALL_SECONDS)
+            return await within(self._persist(connect), CALL_SECONDS)
 
     async def _request(
         self, method: str, path: str, query: Mapping[str, str] | None, body: object = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import ssl
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 from ...errors import BackendError
 from ...text import one_line
 from ..threads import in_daemon_thread
+from ..waiting import within
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PLUGIN_SECONDS = 60
@@ -37,7 +37,7 @@ async def load_credentials() -> Credentials:
     # The library takes a second to import.
     await in_daemon_thread(lambda: __import__("kubernetes_asyncio.config"))
     try:
-        return await asyncio.wait_for(_load(source if has_file else None), _PLUGIN_SECONDS)
+        return await within(_load(source if has_file else None), _PLUGIN_SECONDS)
     except Exception as error:  # a malformed file or a failed plugin raises almost anything
         what = source if has_file else "this pod's service account"
         raise BackendError(

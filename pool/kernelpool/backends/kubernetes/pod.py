@@ -12,6 +12,7 @@ from ...errors import BackendError
 from ...tasks import log
 from ...text import one_line
 from ..base import Ending
+from ..waiting import within
 from . import handover
 from .api import Api, Json, Refusal
 from .status import NODE_LOST, Status
@@ -93,7 +94,7 @@ class Pod:
     async def answer(self) -> Json:
         """The next line of JSON that a task of inside.py has written."""
         with suppress(asyncio.TimeoutError, ValueError, RecursionError):
-            answer = json.loads(await asyncio.wait_for(self._line(), ANSWER_SECONDS))
+            answer = json.loads(await within(self._line(), ANSWER_SECONDS))
             if isinstance(answer, dict):
                 return answer
         ending = await self._ending()

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 import aiohttp
 
+from ..waiting import within
+
 _STDIN, _STDOUT, _STDERR = b"\0", b"\1", b"\2"
 _KEPT_STDERR = 4096
 _PIECE = 256 * 1024  # so that a ping never queues behind a large message
@@ -57,4 +59,4 @@ class Stream:
         self._sender.cancel()
         # If it is cancelled, aiohttp drops the connection without the closing handshake.
         with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._socket.close(), 1)
+            await within(self._socket.close(), 1)

@@ -16,6 +16,7 @@ from ...errors import BackendError
 from ..base import Ending
 from ..link import Link
 from ..policy import FULL_SHARES
+from ..waiting import within
 from . import keeper, state
 from .runtime import environment
 
@@ -90,17 +91,22 @@ class Keeper:
     async def _receive(self) -> dict[str, Any] | None:
         async with self._turn:
             while b"\n" not in self._heard:
-                data = b""
+                more = False
                 with suppress(OSError, asyncio.TimeoutError):
-                    data = await asyncio.wait_for(self._control.read(), _ANSWER_SECONDS)
-                if not data:
+                    more = await within(self._hear(), _ANSWER_SECONDS)
+                if not more:
                     return None
-                self._heard += data
             line, _, self._heard = self._heard.partition(b"\n")
         message: dict[str, Any] = json.loads(line)
         if "ending" in message:
             self._ending = Ending(**message["ending"])
         return message
+
+    async def _hear(self) -> bool:
+        # Kept here, so that a caller who is cancelled loses nothing.
+        data = await self._control.read()
+        self._heard += data
+        return bool(data)
 
 
 class OciSandbox:
