@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import pickle
 import stat
@@ -259,6 +260,17 @@ def test_damaged_or_newer_file_gets_a_clear_error_and_stays(tmp_path, damage, co
         Checkpoint.load(path)
 
     assert path.read_bytes() == data
+
+
+@pytest.mark.parametrize("field", ["image", "variables", "files", "history", "notice", "born"])
+@pytest.mark.parametrize("value", [[[]], {"a": 1}, 2**1024, float("nan"), [[1, 2, 3, 4]]])
+def test_a_header_field_of_the_wrong_kind_is_malformed(tmp_path, field, value):
+    first, header, rest = SAMPLE.read_bytes().split(b"\n", 2)
+    header = json.dumps(json.loads(header) | {field: value}).encode()
+    (tmp_path / "odd").write_bytes(b"\n".join([first, header, rest]))
+
+    with pytest.raises(ValueError, match="header is malformed"):
+        Checkpoint.load(tmp_path / "odd")
 
 
 def test_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):

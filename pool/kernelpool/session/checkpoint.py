@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import math
 import os
 import re
 import stat
@@ -137,7 +138,7 @@ def _read(file: BinaryIO) -> State:
     try:
         _check_bulk(line)
         state, size = _parse(json.loads(line), blob)
-    except (ValueError, TypeError, LookupError, RecursionError):
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         raise _Unreadable("is corrupt: its header is malformed.") from None
     while blob.size < size and (chunk := file.read(min(CHUNK, size - blob.size))):
         digest.update(chunk)
@@ -165,13 +166,19 @@ def _natural(value: object) -> int:
     return value
 
 
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError
+    return value
+
+
 def _parse(header: Any, blob: Blob) -> tuple[State, int]:
     """The state, as spans of a blob that is yet to be filled, and that blob's size."""
     size = header["variables"]
     variables = None if size is None else Span(blob, 0, _natural(size))
     offset, files = size or 0, {}
     for path, mode, size, mtime in header["files"]:
-        entry = Entry(path, _natural(mode) & 0o177777, _natural(size), _natural(mtime))
+        entry = Entry(_text(path), _natural(mode) & 0o177777, _natural(size), _natural(mtime))
         if not is_relative_path(path) or stat.S_IFMT(entry.mode) not in (
             stat.S_IFREG,
             stat.S_IFDIR,
@@ -181,7 +188,9 @@ def _parse(header: Any, blob: Blob) -> tuple[State, int]:
         offset += size
     history = [_past(cell) for cell in header["history"]]
     born = None if header["born"] is None else float(header["born"])
-    image, notice = one_line(header["image"]), one_line(header["notice"], 2000)
+    if born is not None and not math.isfinite(born):
+        raise ValueError
+    image, notice = one_line(_text(header["image"])), one_line(_text(header["notice"]), 2000)
     lost = tuple(part for part in ("state", "workspace") if part in header.get("lost", ()))
     return State(image, variables, files, history, notice, lost, born), offset
 
