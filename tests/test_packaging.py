@@ -1,5 +1,6 @@
 """From the source to the sdist, to the wheel, to a fresh environment, where the demo runs."""
 
+import email
 import os
 import re
 import stat
@@ -11,6 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 
@@ -70,6 +72,29 @@ def test_the_linked_folders_are_real_files_in_both_archives(dist):
         assert not any(stat.S_ISLNK(entry.external_attr >> 16) for entry in wheel.infolist())
         assert expected - set(wheel.namelist()) == set()
         assert [name for name in wheel.namelist() if not name.startswith("kernelpool")] == []
+
+
+def test_every_extra_has_releases_for_the_oldest_python(dist, tmp_path):
+    with zipfile.ZipFile(*dist.glob("*.whl")) as wheel:
+        [name] = (name for name in wheel.namelist() if name.endswith(".dist-info/METADATA"))
+        metadata = email.message_from_bytes(wheel.read(name))
+    oldest = metadata["Requires-Python"].removeprefix(">=")
+    # pip would evaluate the markers for this interpreter.
+    needs = {
+        f"{need.name}{need.specifier}"
+        for need in map(Requirement, metadata.get_all("Requires-Dist"))
+        if not need.marker or need.marker.evaluate({"python_version": oldest, "extra": "all"})
+    }
+    assert any(need.startswith("mcp") for need in needs)
+    options = ("--no-deps", "--only-binary=:all:", f"--python-version={oldest}")
+    call(sys.executable, "-m", "pip", "download", *options, *needs, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["serve", "mcp"])
+def test_a_missing_extra_names_this_environments_pip(command, name):
+    done = subprocess.run([command, name], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (125, 1)
+    assert f'{command.with_name("python")} -m pip install "kernelpool[server]"' in done.stderr
 
 
 def test_the_demos_means_are_the_published_ones(demo):
