@@ -121,6 +121,15 @@ class Settings:
         return min(max(self.timeout, 5), 30)
 
 
+def check_options(given: Iterable[str]) -> None:
+    """The commands take limits and settings side by side, so people try that in Python too."""
+    for name in given:
+        if name in Limits.__annotations__:
+            raise TypeError(f"{name} is a limit. Give it as limits=Limits({name}=...).")
+        if name not in Options.__annotations__:
+            raise TypeError(f"A pool has no argument {name!r}.")
+
+
 def check_seconds(name: str, value: object) -> float:
     return real_number(name, value, 0.001)
 

@@ -122,7 +122,8 @@ def test_socket_without_permission_names_the_group(tmp_path: Path) -> None:
         import asyncio, os, docker
         from kernelpool.backends.docker import DockerBackend, connect
         from kernelpool.errors import BackendError
-        os.setuid(65534)
+        if os.getuid() == 0:
+            os.setuid(65534)
         for call in (connect, lambda: asyncio.run(DockerBackend().sweep())):
             try:
                 call()
@@ -132,7 +133,7 @@ def test_socket_without_permission_names_the_group(tmp_path: Path) -> None:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path := str(tmp_path / "docker.sock"))
         listener.listen()
-        os.chmod(path, 0o600)
+        os.chmod(path, 0)
         env = os.environ | {"DOCKER_HOST": f"unix://{path}"}
         lines = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
     assert lines.count("No permission") == lines.count("docker group") == 2

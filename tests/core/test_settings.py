@@ -175,3 +175,8 @@ def test_importing_the_package_loads_no_extra():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "kernelpool" in loaded
     assert not {"fastapi", "uvicorn", "httpx", "mcp", "kubernetes_asyncio"} & set(loaded)
+
+
+def test_a_limit_given_to_the_pool_is_sent_to_limits():
+    with pytest.raises(TypeError, match=r"limits=Limits\(memory="):
+        Pool(memory="1g")

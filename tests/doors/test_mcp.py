@@ -165,6 +165,8 @@ async def test_the_sessionless_protocol_needs_a_named_conversation(server):
 
 @pytest.mark.parametrize("mode", ["legacy", NEWEST])
 async def test_a_cancelled_call_stops_its_cell_and_keeps_the_variables(server, mode):
+    if mode == NEWEST and sys.version_info < (3, 11):
+        pytest.skip("needs mcp 2.4")
     async with connect(server, query="?session=cancel", mode=mode) as client:
         running = asyncio.create_task(call(client, "run_python", code=f"x = 1; {SLEEP}; x = 2"))
         await until_started(client)

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends import create_backend
 from ..backends.base import Engine
-from ..config import Options, Settings, check_callback, check_code, check_key, check_seconds
+from ..config import (
+    Options,
+    Settings,
+    check_callback,
+    check_code,
+    check_key,
+    check_options,
+    check_seconds,
+)
 from ..errors import BackendError, Closed
 from ..kernel import COMMAND, Kernel, Message, start_kernel
 from ..mounts import check_mounts
@@ -68,6 +76,7 @@ class AsyncPool:
     _leases: Leases
 
     def __init__(self, **options: Unpack[Options]) -> None:
+        check_options(options)
         self._settings = settings = Settings(**options)
         self._spec = Spec(
             command=COMMAND,

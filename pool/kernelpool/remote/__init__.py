@@ -5,6 +5,8 @@ The client needs an extra, so it is loaded only as it is called.
 
 from __future__ import annotations
 
+import shlex
+import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -34,5 +36,6 @@ def connect_async(url: str | None = None, *, token: str | None = None) -> AsyncR
 
 def _check_extra() -> None:
     if not find_spec("httpx"):
-        message = 'Connecting needs httpx. Add it with: pip install "kernelpool[server]"'
+        command = f'{shlex.quote(sys.executable)} -m pip install "kernelpool[server]"'
+        message = f"Connecting needs httpx. Add it with: {command}"
         raise ModuleNotFoundError(message, name="httpx")

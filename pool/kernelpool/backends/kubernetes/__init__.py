@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
+import shlex
+import sys
 
 from ...errors import BackendError
 from ..base import Backend
@@ -12,9 +14,8 @@ __all__ = ["create"]
 
 def create() -> Backend:
     if not all(map(importlib.util.find_spec, ("aiohttp", "kubernetes_asyncio"))):
-        raise BackendError(
-            'The kubernetes backend needs its extra: pip install "kernelpool[kubernetes]"'
-        )
+        command = f'{shlex.quote(sys.executable)} -m pip install "kernelpool[kubernetes]"'
+        raise BackendError(f"The kubernetes backend needs its extra: {command}")
     from .backend import KubernetesBackend
 
     return KubernetesBackend()

@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
+import inspect
 import weakref
 from collections.abc import AsyncIterator
+from typing import Any
 
 from mcp import types
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -26,6 +28,12 @@ from .server import Context, Conversation, new_server
 
 CONNECTION_HEADER = "mcp-session-id"
 DAY = 86_400
+
+# mcp 2.3, the last for Python 3.10, lacks this option.
+_CANCEL_ON_HANG_UP: dict[str, Any] = dict.fromkeys(
+    {"json_cancel_on_disconnect"} & set(inspect.signature(StreamableHTTPSessionManager).parameters),
+    True,
+)
 
 
 def door(service: Service) -> Door:
@@ -51,9 +59,9 @@ class _Endpoint:
             tenant: StreamableHTTPSessionManager(
                 server,
                 json_response=True,  # the SDK's client refuses an event over 1 MiB, such as a plot
-                json_cancel_on_disconnect=True,
                 session_idle_timeout=idle,
                 max_request_body_size=MAX_BODY,
+                **_CANCEL_ON_HANG_UP,
             )
             for tenant in service.tenants
         }
