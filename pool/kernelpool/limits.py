@@ -81,6 +81,7 @@ class Limits:
     def __init__(
         self,
         memory: int | str = "1g",
+        *,
         cpus: float = 1.0,
         pids: int = 128,
         open_files: int = 256,
