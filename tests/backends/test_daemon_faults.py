@@ -14,7 +14,7 @@ from kernelpool.backends.docker import api
 from kernelpool.backends.docker.http import Response
 from kernelpool.errors import BackendError
 from kernelpool.limits import Limits
-from support.daemons import Daemon, wait_until
+from support.daemons import MACHINE, Daemon, wait_until
 
 from .probe import Opener, ask
 
@@ -60,6 +60,11 @@ async def test_slow_call_is_awaited_while_the_daemon_answers_pings(
 
     monkeypatch.setattr(Response, "read_body", slowly)
     assert await ask(await (await open_backend()).start(), "1") == 1
+
+
+async def test_call_that_outlasts_its_limit_is_not_blamed_on_a_silent_daemon() -> None:
+    with pytest.raises(BackendError, match=r"is running, but a call to it did not end in 0\.1 s"):
+        await api.Api(MACHINE).while_alive(asyncio.Event().wait(), 0.1)
 
 
 @pytest.mark.parametrize("crash", [False, True])

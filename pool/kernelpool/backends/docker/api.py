@@ -100,7 +100,12 @@ class Api:
             )
             if task.done():
                 return task.result()
-            raise watchdog.result() if watchdog.done() else self._lost(TimeoutError())
+            if watchdog.done():
+                raise watchdog.result()
+            raise EngineLost(
+                f"{self.endpoint.product} at {self.endpoint.url} is running, but a call to it "
+                f"did not end in {seconds:g} s. Check its load, its log and the runtime."
+            )
         finally:
             _abandon(task)
             _abandon(watchdog)
