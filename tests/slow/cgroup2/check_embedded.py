@@ -118,7 +118,9 @@ def test_auto_does_not_pass_over_a_docker_that_refuses_the_user():
 
 
 @pytest.mark.parametrize(("name", "runtime"), [(USER, "runc"), ("root", "runc"), ("root", "runsc")])
-def test_limits_hold_and_nothing_outlives_the_owner(user_manager, name, runtime):
+def test_limits_hold_and_nothing_outlives_the_owner(request, user_manager, name, runtime):
+    if runtime == "runsc":
+        request.getfixturevalue("gvisor")
     user_manager("cpu memory pids")
     command = as_user(name, sys.executable, "-c", OWNER, runtime)
     with subprocess.Popen(**command, stdout=subprocess.PIPE) as owner:
@@ -143,3 +145,24 @@ def test_every_wall_holds_for_a_user(user_manager):
     assert done.returncode == 0, done.stdout + done.stderr
     host = json.loads(done.stdout)["host"]
     assert (host["user namespace"], host["apparmor"]) == ("rootless", "kernelpool (enforce)")
+
+
+def test_privileged_container_is_told_to_make_room_and_then_works():
+    # As Docker makes one: no systemd, and a cgroup namespace whose top holds its processes.
+    script = """
+umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mount -t tmpfs none /run
+refusal=$(python -m kernelpool run --backend oci -c 1 2>&1)
+mend=${refusal#*top cgroup (}
+[ "$mend" != "$refusal" ] || { echo "$refusal" >&2; exit 1; }
+eval "${mend%%)*}"
+exec python -c "$0" runc
+"""
+    container = ("systemd-run", "--quiet", "--scope", "-p", "Delegate=yes", "unshare", "-Cm")
+    command = as_user("root", *container, "bash", "-c", script, OWNER)
+    with subprocess.Popen(**command, stdout=subprocess.PIPE) as owner:
+        try:
+            seen = json.loads(owner.stdout.readline())
+        finally:
+            owner.kill()
+    assert seen["before"][:4] == [str(128 * 2**20), "0", "50000", "32"]
+    assert seen["ending"] == [137, True]

@@ -6,7 +6,7 @@ from kernelpool.backends.docker import connect
 from support.daemons import wait_until
 
 
-def test_oom_under_gvisor_is_told_as_one(make_pool):
+def test_oom_under_gvisor_is_told_as_one(gvisor, make_pool):
     # As docs/security.md tells users to.
     subprocess.run(["runsc", "install", "--", "--network=none"], check=True)
     subprocess.run(["systemctl", "reload", "docker"], check=True)

@@ -41,6 +41,10 @@ _NO_SESSION = (
     "run as root, or in a systemd user session (install dbus-user-session, and log in or run "
     "sudo loginctl enable-linger $USER)"
 )
+_MAKE_ROOM = (
+    f"move this container's processes out of its top cgroup (mkdir -p {ROOT}/init && "
+    f"xargs -rn1 <{ROOT}/cgroup.procs >{ROOT}/init/cgroup.procs)"
+)
 _NO_SWAP_ACCOUNT = "boot with swapaccount=1 (waiving is harmless where there is no swap)"
 
 
@@ -105,6 +109,8 @@ def find_cgroups() -> Cgroups:
     if root:
         if not os.access(ROOT, os.W_OK):
             return _none("mount /sys/fs/cgroup writable (in a container, make it privileged)")
+        if not systemd and _is_crowded(ROOT):
+            return _none(_MAKE_ROOM)
         # Where systemd runs, it switches controllers on and off in all that it has not handed over.
         parent = "/system.slice" if systemd else _PARENT
         return _v2(ROOT, parent, systemd, "enable the controller in the kernel or the outer cgroup")
@@ -119,6 +125,11 @@ def find_cgroups() -> Cgroups:
         mend = "delegate the controller too (Delegate=cpu memory pids)"
         return _v2(ROOT / parent.lstrip("/"), parent.rstrip("/"), False, mend)
     return _none(_NO_SESSION)
+
+
+def _is_crowded(top: Path) -> bool:
+    """A container's top cgroup, unlike a machine's, hands no memory on while it holds a process."""
+    return (top / "cgroup.type").exists() and bool((top / "cgroup.procs").read_bytes())
 
 
 def _own() -> str:
