@@ -301,3 +301,27 @@ async def test_user_who_is_out_of_kernel_keys_is_told_the_mend(open_backend, tmp
     runc.chmod(0o755)
     with pytest.raises(BackendError, match=r"sysctl kernel\.keys\.maxkeys"):
         await (await open_backend(runtime=str(runc))).start()
+
+
+async def test_gvisor_takes_mounts_where_the_state_folder_is_noexec(
+    open_backend, monkeypatch, tmp_path
+):
+    # As /run is under systemd.
+    need_program("runsc")
+    run, data = tmp_path / "run", tmp_path / "data"
+    for folder in (run, data):
+        folder.mkdir()
+    (data / "a.csv").touch()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "noexec,mode=700", "tmpfs", run], check=True)
+    try:
+        monkeypatch.setattr(state, "folder", lambda: run)
+        rig = await open_backend(runtime="runsc", mounts={str(data): "/data"})
+        sandbox = await rig.start()
+        assert await ask(sandbox, "os.listdir('/data')") == ["a.csv"]
+        assert await ask(sandbox, "os.mkdir('/new')") == "EROFS"
+        # Only newer releases of gVisor would have failed to start.
+        assert not os.statvfs(next(run.glob("*/root"))).f_flag & os.ST_NOEXEC
+        await rig.destroy(sandbox)
+        assert traces(sandbox.id) == list(run.iterdir()) == []
+    finally:
+        subprocess.run(["umount", "--lazy", run], check=True)

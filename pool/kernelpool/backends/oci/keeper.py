@@ -37,6 +37,7 @@ _OWNER, _TO_OWNER = 0, 1
 _STDERR_TAIL = 8 * 1024
 _PR_SET_CHILD_SUBREAPER = 36
 _MNT_DETACH = 2
+_MS_NOSUID_NODEV = ctypes.c_ulong(2 | 4)
 
 
 class Keeper:
@@ -88,6 +89,10 @@ class Keeper:
             # Held until we exit, however we exit. A sweep leaves a locked folder alone.
             fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
             os.mkdir(f"{folder}/root")
+            if plan.pop("exec_root", False) and os.statvfs(folder).f_flag & os.ST_NOEXEC:
+                # If it fails, so does the runtime.
+                root = os.fsencode(f"{folder}/root")
+                self._libc.mount(b"tmpfs", root, b"tmpfs", _MS_NOSUID_NODEV, b"mode=755,size=1m")
             for path, target in plan.pop("links").items():
                 os.makedirs(os.path.dirname(f"{folder}/root{path}"), exist_ok=True)
                 os.symlink(target, f"{folder}/root{path}")
@@ -122,8 +127,9 @@ class Keeper:
                 break
             self._wait(lambda: False, 0.02)
         if gone:  # else the folder stays, for a sweep to try again
-            # Newer versions of gVisor keep a network namespace mounted there.
-            self._libc.umount2(os.fsencode(f"{self._plan['folder']}/state/null-netns"), _MNT_DETACH)
+            # Newer versions of gVisor keep a network namespace mounted at the second.
+            for mounted in ("root", "state/null-netns"):
+                self._libc.umount2(os.fsencode(f"{self._plan['folder']}/{mounted}"), _MNT_DETACH)
             _remove_folder(self._plan["folder"])
         self._leave_company()
         stderr = self._tails.get(self._stderr, b"").decode(errors="replace")

@@ -45,6 +45,8 @@ def for_sandbox(spec: Spec, host: Host, root: Root, *, apparmor: bool) -> Plan:
         [mount["destination"] for mount in config["mounts"]]
     )
     config["mounts"][:0] = borrowed
+    # Newer gVisor cannot remount a root that is noexec, as the keeper's folder in /run often is.
+    plan["exec_root"] = gvisor and bool(borrowed)
     config["linux"]["resources"] |= _resources(spec, host)
     rlimits = policy.rlimits(spec, gvisor=gvisor)
     if resource.getrlimit(resource.RLIMIT_CORE)[1] == 0:
