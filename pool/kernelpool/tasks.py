@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +17,20 @@ async def settled(future: asyncio.Future[Any], seconds: float | None) -> bool:
     if not future.done():
         await asyncio.wait([future], timeout=seconds)
     return future.done()
+
+
+async def within(work: Awaitable[T], seconds: float) -> T:
+    """As asyncio.wait_for, which before Python 3.12 drops a cancellation that meets the result."""
+    task = asyncio.ensure_future(work)
+    # Fetching the error keeps asyncio from logging it as forgotten.
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    try:
+        if await settled(task, seconds):
+            return task.result()
+    finally:
+        if task.cancel():
+            await settled(task, None)
+    raise asyncio.TimeoutError
 
 
 async def in_thread(function: Callable[[], T]) -> T:

@@ -16,7 +16,7 @@ from ..allowlist import Allowlist, as_address, as_name
 from ..backends.threads import in_daemon_thread
 from ..kernel_image.guest.frames import TUNNEL_CHUNK
 from ..limits import format_size
-from ..tasks import settled
+from ..tasks import settled, within
 from ..text import listing, one_line
 from .tunnels import Tunnel, counted
 
@@ -126,7 +126,7 @@ class Proxy:
             # Most clients read nothing until they have sent all, and a hang-up would lose them
             # the answer.
             with contextlib.suppress(asyncio.TimeoutError, h11.ProtocolError):
-                await asyncio.wait_for(_discard_body(inner, tunnel), LINGER_SECONDS)
+                await within(_discard_body(inner, tunnel), LINGER_SECONDS)
 
     async def _handle(self, request: h11.Request, inner: h11.Connection, tunnel: Tunnel) -> None:
         if not (destination := _destination(request)):
@@ -174,7 +174,7 @@ class Proxy:
         if name := as_name(host):
             try:
                 lookup = counted(self._lookups, lambda: resolve(name, port))
-                found = await asyncio.wait_for(lookup, CONNECT_SECONDS)
+                found = await within(lookup, CONNECT_SECONDS)
             except (OSError, asyncio.TimeoutError):
                 self._log("allowed", place, "it has no address")
                 raise _Refusal(502, f"{place} is allowed, but its name was not found.") from None
@@ -190,7 +190,7 @@ class Proxy:
             self._log("allowed", place, f"connecting to {text}")
             with contextlib.suppress(OSError, asyncio.TimeoutError):
                 opening = asyncio.open_connection(text, port, flags=socket.AI_NUMERICHOST)
-                return await asyncio.wait_for(opening, CONNECT_SECONDS)
+                return await within(opening, CONNECT_SECONDS)
         raise _Refusal(502, f"{place} is allowed, but did not accept the connection.")
 
 

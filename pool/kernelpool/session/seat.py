@@ -22,6 +22,7 @@ from .tools import ToolDesk
 from .variables import NotMoved
 
 _ATTEMPTS = 4
+_NOT_ITS_FAULT = ("vanished", "engine", "evicted")  # deaths that say nothing against a checkpoint
 
 
 class Supply(Protocol):
@@ -154,7 +155,7 @@ class Seat:
         try:
             lost = await variables.push(kernel, keepsake.variables)
         except NotMoved as why:
-            if not kernel.died.done() or kernel.died.result().cause not in ("vanished", "engine"):
+            if not kernel.died.done() or kernel.died.result().cause not in _NOT_ITS_FAULT:
                 keepsake.variables = None
                 self._retell(variables=notices.unloaded(str(why)))
             raise

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import aiohttp
 
 from ...errors import BackendError
+from ...tasks import within
 from ...text import one_line
-from ..waiting import within
 from .credentials import Credentials, load_credentials
 
 T = TypeVar("T")

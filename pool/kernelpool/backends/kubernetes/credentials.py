@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import BackendError
+from ...tasks import within
 from ...text import one_line
 from ..threads import in_daemon_thread
-from ..waiting import within
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PLUGIN_SECONDS = 60

@@ -9,10 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...errors import BackendError
-from ...tasks import log
+from ...tasks import log, within
 from ...text import one_line
 from ..base import Ending
-from ..waiting import within
 from . import handover
 from .api import Api, Json, Refusal
 from .status import NODE_LOST, Status

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from ..waiting import within
+from ...tasks import within
 
 _STDIN, _STDOUT, _STDERR = b"\0", b"\1", b"\2"
 _KEPT_STDERR = 4096

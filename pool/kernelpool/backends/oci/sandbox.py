@@ -13,10 +13,10 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import BackendError
+from ...tasks import within
 from ..base import Ending
 from ..link import Link
 from ..policy import FULL_SHARES
-from ..waiting import within
 from . import keeper, state
 from .runtime import environment
 

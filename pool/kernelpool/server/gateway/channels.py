@@ -11,7 +11,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from ...jupyter.bridge import Packet
 from ...kernel.exchange import max_body
-from ...tasks import settled
+from ...tasks import settled, within
 from ...text import strict
 from ..problems import RETRY_SOON, Problem
 from .kernels import Kernel
@@ -38,7 +38,7 @@ async def attend(websocket: WebSocket, kernel: Kernel) -> None:
             outbox.discard()
             fitted = reason.encode(errors="replace")[:123].decode(errors="ignore")
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(websocket.close(code, fitted), FAREWELL_SECONDS)
+                await within(websocket.close(code, fitted), FAREWELL_SECONDS)
     finally:
         kernel.outboxes.remove(outbox)
         outbox.discard()

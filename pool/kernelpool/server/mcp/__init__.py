@@ -19,7 +19,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ...config import check_key
 from ...session import AsyncSession
-from ...tasks import settled
+from ...tasks import settled, within
 from ...text import one_line
 from ..door import MAX_BODY, Door, tenant_of
 from ..problems import Json, Problem, problem_of
@@ -154,7 +154,7 @@ def _end_stream_watcher() -> None:
 
 async def _soon(event: asyncio.Event) -> bool:
     with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(event.wait(), 1)
+        await within(event.wait(), 1)
     return event.is_set()
 
 
