@@ -13,7 +13,7 @@ services:
         PIP_NO_INDEX: ${PIP_NO_INDEX:-0}
     environment:
       KERNELPOOL_TOKEN: ${KERNELPOOL_TOKEN:?set it to a secret, such as the output of openssl rand -hex 24}
-      KERNELPOOL_SERVER_NAME: kernelpool # what other services of this file call it
+      KERNELPOOL_SERVER_NAMES: kernelpool # what other services of this file call it
       KERNELPOOL_STORE: /data/store
       # These are passed on if they are set. Any other setting can be added in the same way.
       KERNELPOOL_IMAGE:

@@ -71,7 +71,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
-            - name: KERNELPOOL_SERVER_NAME
+            - name: KERNELPOOL_SERVER_NAMES
               value: $(POD).kernelpool.kernelpool.svc,$(POD).kernelpool.kernelpool.svc.cluster.local
           ports:
             - name: http

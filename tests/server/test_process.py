@@ -138,7 +138,7 @@ def test_sigterm_lets_a_cell_end_and_stores_sessions_which_wake_after_a_restart(
 
 
 def test_made_token_is_printed_and_a_second_signal_does_not_wait(tmp_path):
-    with Command(tmp_path, "--timeout=600", "--drain=600") as service:
+    with Command(tmp_path, "--timeout=600", "--drain-timeout=600") as service:
         token = re.search(r"/#token=(\S+)", service.said)[1]
         with connect(service.url, token=token) as pool:
             session = pool.lease()
@@ -159,9 +159,9 @@ def test_made_token_is_printed_and_a_second_signal_does_not_wait(tmp_path):
         ("port = 70000", "port=70000"),
         ("port = {taken}", "Address already in use"),
         ('token = "short"', "8 or more"),
-        ('server_name = "https://a.example"', "no scheme"),
+        ('server_names = "https://a.example"', "no scheme"),
         ('log_level = "loud"', "debug, info"),
-        ("drain = -1", "drain"),
+        ("drain_timeout = -1", "drain_timeout"),
     ],
 )
 def test_bad_setting_is_one_line(setting, cause, tmp_path, capsys):

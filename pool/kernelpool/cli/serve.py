@@ -16,8 +16,8 @@ _OWN = [
     HOST,
     PORT,
     Setting("token", TOKENS, "A client's token. Repeatable. One is made if none is given."),
-    Setting("server_name", kinds.NAMES, "Names that clients use, besides localhost and addresses."),
-    Setting("drain", kinds.SECONDS, "How long running cells get after SIGTERM.", default=60),
+    Setting("server_names", kinds.NAMES, "What clients call it, besides localhost or an address."),
+    Setting("drain_timeout", kinds.SECONDS, "How long cells get after SIGTERM.", default=60),
     Setting("log_level", kinds.NAME, "debug, info, warning or error.", default="info"),
 ]
 
@@ -30,11 +30,11 @@ def serve(settings: Chosen) -> None:
         from ..server import logs, process, runner
         from ..server.service import Service
 
-    drain = real_number("drain", settings["drain"], 0)
+    drain = real_number("drain_timeout", settings["drain_timeout"], 0)
     if (level := settings["log_level"].lower()) not in logs.LEVELS:
         raise ValueError(f"log_level={level!r} must be one of {', '.join(logs.LEVELS)}.")
     pool = AsyncPool(**settings.pool)
-    service = Service(pool, settings["token"] or (), settings["server_name"] or ())
+    service = Service(pool, settings["token"] or (), settings["server_names"] or ())
     with runner.listen(settings["host"], settings["port"]) as listener:
         logs.log_to_stderr(level)
         process.serve_until_signalled(service, listener, drain)

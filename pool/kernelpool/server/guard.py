@@ -93,7 +93,7 @@ class Guard:
             raise Problem(
                 403,
                 f"The Host {one_line(host, 80)!r} is not this service's. "
-                "If it should be, start the service with --server-name.",
+                "If it should be, start the service with --server-names.",
             )
         if origin is not None:
             scheme, _, site = origin.lower().partition("://")

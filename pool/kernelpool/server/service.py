@@ -61,7 +61,7 @@ def _check_token(token: str) -> str:
 def _check_server_name(name: str) -> str:
     if not re.fullmatch(r"[\w.-]+", name, re.A):
         raise ValueError(
-            f"server_name={name!r} must be a host's name with no scheme or port, "
+            f"server_names: {name!r} must be a host's name with no scheme or port, "
             "such as sandbox.example.com."
         )
     return name.lower().removesuffix(".")
