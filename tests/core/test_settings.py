@@ -24,7 +24,8 @@ def test_sizes_are_read_as_people_type_them(size):
 
 
 def test_default_limits():
-    assert Limits() == Limits("1g", 1.0, 128, 256, "256m", "128m", "1m", "16m")
+    sizes = {"workspace": "256m", "tmp": "128m", "output": "1m", "rich_output": "16m"}
+    assert Limits() == Limits("1g", cpus=1.0, pids=128, open_files=256, **sizes)
     assert (Limits(memory="2g").workspace, Limits(memory="2g").tmp) == (512 * MIB, 256 * MIB)
 
 
