@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test lint bench soak fuzz test-cgroup2 test-kubernetes test-tools
+.PHONY: help demo test lint bench soak fuzz test-builds test-cgroup2 test-kubernetes test-tools
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -17,7 +17,10 @@ demo: .venv/.package  ## Run the demo
 test: test-tools  ## Run the tests
 	options=$$($(BIN)/python scripts/ensure-engine --for-tests) && \
 	KERNELPOOL_BASE=host $(BIN)/kernelpool image build && \
-	$(BIN)/python -m pytest -n 3 --dist loadfile $$options
+	$(BIN)/python -m pytest -n 3 --dist loadfile -m "not slow" $$options
+
+test-builds: test-tools  ## Test the Compose file, a custom image and a push
+	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: .venv/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from image.conftest import client, index, label, run_in, tiny  # noqa: F401
 
 from kernelpool.image import ensure_image
@@ -12,6 +13,7 @@ def test_with_no_options_it_prints_the_default_tag(cli, client):
     assert cli("image", "build") == (0, f"{tag}\n", "")
 
 
+@pytest.mark.slow
 def test_packages_are_in_the_image_that_it_names(cli, tiny, index, label, run_in):
     index.add("beta", "2.0")
     index.add("gamma", "3.0")

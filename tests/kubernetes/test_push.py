@@ -1,6 +1,7 @@
 # ruff: noqa: F811  (pytest takes the imported fixtures as arguments)
 
 import httpx
+import pytest
 from cli.conftest import cli  # noqa: F401
 from image.conftest import client, closed_port, index, label, tiny  # noqa: F401
 from image.test_build import registry  # noqa: F401
@@ -13,6 +14,7 @@ def test_tag_with_no_registry_is_refused(cli):
     assert cli("image", "build", "--push", "--tag", "me/private").is_error(2, "registry")
 
 
+@pytest.mark.slow
 def test_it_prints_the_digest_that_the_registry_has(cli, client, tiny, registry, closed_port):
     ensure_image(client)
     code, out, err = cli("image", "build", "--tag", f"{registry}/kernel:1", "--push")
