@@ -4,7 +4,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test lint bench soak fuzz test-builds test-cgroup2 test-kubernetes test-tools
+.PHONY: help demo test lint bench soak fuzz test-builds test-cgroup2 test-kubernetes
+.PHONY: test-image test-image-embedded test-tools
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -16,7 +17,7 @@ demo: .venv/.package  ## Run the demo
 
 test: test-tools  ## Run the tests
 	options=$$($(BIN)/python scripts/ensure-engine --for-tests) && \
-	KERNELPOOL_BASE=host $(BIN)/kernelpool image build && \
+	KERNELPOOL_BASE=host $(MAKE) -j 2 test-image test-image-embedded && \
 	$(BIN)/python -m pytest -n 3 --dist loadfile -m "not slow" $$options
 
 test-builds: test-tools  ## Test the Compose file, a custom image and a push
@@ -49,6 +50,12 @@ test-cgroup2: .venv/.dev  ## Run the tests of the limits on cgroup v2
 
 test-kubernetes: .venv/.dev  ## Run the tests on a one-node cluster, as root
 	tests/slow/kubernetes/run
+
+# Built ahead, so that no test's time limit has to cover a build.
+test-image:
+	$(BIN)/kernelpool image build
+test-image-embedded:
+	[ "$$(uname) $$(id -u)" != "Linux 0" ] || $(BIN)/kernelpool image build --backend oci
 
 test-tools: .venv/.dev
 	scripts/install-test-tools
