@@ -68,7 +68,7 @@ async def _take_turns(count: int, folder: str) -> tuple[int, int, float]:
                 else:
                     assert (await session.run(f"mine = {n}; open('mine.txt', 'w').write('{n}')")).ok
                 stats = await pool.stats()
-                most = max(most, stats.leased + stats.warm + stats.starting)
+                most = max(most, stats.starting + stats.started - stats.destroyed)
 
         started = time.perf_counter()
         for second_turn in (False, True):
