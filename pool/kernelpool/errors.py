@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
+
 
 class KernelPoolError(Exception):
     """The base of every error that kernelpool defines."""
@@ -43,3 +46,8 @@ class LimitExceeded(KernelPoolError):
 
 class SetupError(BackendError, ValueError):
     """The pool's `preload` or `setup` failed: a bad setting, which stops a sandbox starting."""
+
+
+def install_command(extra: str) -> str:
+    """The mend for a missing extra. A bare `pip` may belong to another environment."""
+    return f'{shlex.quote(sys.executable)} -m pip install "kernelpool[{extra}]"'

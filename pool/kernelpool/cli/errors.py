@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import errno
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import KernelPoolError, LimitExceeded
+from ..errors import KernelPoolError, LimitExceeded, install_command
 from ..result import Result
 from ..text import one_line
 
@@ -83,5 +82,5 @@ def needs_extra(extra: str) -> Iterator[None]:
         # The `pip` on the PATH may be another environment's, and would ask an index for this name.
         raise KernelPoolError(
             f"This command needs {missing}, which comes with the {extra!r} extra. "
-            f'Add it with: {shlex.quote(sys.executable)} -m pip install "kernelpool[{extra}]"'
+            f"Add it with: {install_command(extra)}"
         ) from error

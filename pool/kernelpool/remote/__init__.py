@@ -5,10 +5,10 @@ The client needs an extra, so it is loaded only as it is called.
 
 from __future__ import annotations
 
-import shlex
-import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+from ..errors import install_command
 
 if TYPE_CHECKING:
     from .pool import AsyncRemotePool
@@ -36,6 +36,5 @@ def connect_async(url: str | None = None, *, token: str | None = None) -> AsyncR
 
 def _check_extra() -> None:
     if not find_spec("httpx"):
-        command = f'{shlex.quote(sys.executable)} -m pip install "kernelpool[server]"'
-        message = f"Connecting needs httpx. Add it with: {command}"
+        message = f"Connecting needs httpx. Add it with: {install_command('server')}"
         raise ModuleNotFoundError(message, name="httpx")

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
-import shlex
-import sys
 
-from ...errors import BackendError
+from ...errors import BackendError, install_command
 from ..base import Backend
 
 __all__ = ["create"]
@@ -14,7 +12,7 @@ __all__ = ["create"]
 
 def create() -> Backend:
     if not all(map(importlib.util.find_spec, ("aiohttp", "kubernetes_asyncio"))):
-        command = f'{shlex.quote(sys.executable)} -m pip install "kernelpool[kubernetes]"'
+        command = install_command("kubernetes")
         raise BackendError(f"The kubernetes backend needs its extra: {command}")
     from .backend import KubernetesBackend
 
