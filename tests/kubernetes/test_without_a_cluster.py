@@ -1,6 +1,7 @@
 """Bad settings, and what the statuses mean that the test cluster cannot stage."""
 
 import asyncio
+import contextlib
 import json
 import socket
 import threading
@@ -125,6 +126,20 @@ async def test_ending_gives_the_clusters_reason(later, words):
     assert not status.ending("").oom
 
 
+@contextlib.asynccontextmanager
+async def watched_pod(kubeconfig, answer):
+    async with RawTestServer(answer) as server:
+        kubeconfig.write_text(config(server.port))
+        api = Api(await load_credentials(), None)
+        watch = Watch(api, "kernelpool")
+        status = watch.pods["p"] = Status()
+        await watch.catch_up()
+        following = asyncio.ensure_future(watch.run())
+        yield watch, status, following
+        following.cancel()
+        await api.close()
+
+
 async def test_watch_goes_on_where_it_ended_and_a_cut_one_fails_no_start(kubeconfig):
     asked = []
 
@@ -142,16 +157,8 @@ async def test_watch_goes_on_where_it_ended_and_a_cut_one_fails_no_start(kubecon
             request.transport.abort()  # as a balancer does
         return response
 
-    async with RawTestServer(answer) as server:
-        kubeconfig.write_text(config(server.port))
-        api = Api(await load_credentials(), None)
-        watch = Watch(api, "kernelpool")
-        status = watch.pods["p"] = Status()
-        await watch.catch_up()
-        following = asyncio.ensure_future(watch.run())
+    async with watched_pod(kubeconfig, answer) as (watch, status, _):
         await status.until(lambda: status.running or watch.failure, 60)
-        following.cancel()
-        await api.close()
     assert (status.running, watch.failure) == (True, None)
     assert asked[:4] == ["list", "1", "2", "list"]
 
@@ -172,21 +179,13 @@ async def test_watch_that_is_cancelled_as_news_comes_ends(kubeconfig, turns):
 
     gone = {"type": "DELETED", "object": {"metadata": {"name": "p", "resourceVersion": "2"}}}
     news = json.dumps(gone).encode() + b"\n"
-    async with RawTestServer(answer) as server:
-        kubeconfig.write_text(config(server.port))
-        api = Api(await load_credentials(), None)
-        watch = Watch(api, "kernelpool")
-        status = watch.pods["p"] = Status()
-        await watch.catch_up()
-        following = asyncio.ensure_future(watch.run())
+    async with watched_pod(kubeconfig, answer) as (_, status, following):
         await status.until(lambda: status.deleted, 60)
         await (await watching).write(news)
         for _ in range(turns):
             await asyncio.sleep(0)
         following.cancel()
         ended = await settled(following, 10)
-        following.cancel()
-        await api.close()
     assert ended
 
 
