@@ -7,7 +7,7 @@ import os
 import platform
 from pathlib import Path
 
-from . import cells, chart, density, growth, lifecycle, survival
+from . import cells, chart, checkpoints, density, growth, lifecycle
 from .timing import HEADER
 
 USUAL = (
@@ -20,11 +20,11 @@ USUAL = (
     density.idle,
     density.throughput,
     density.service_load,
-    survival.checkpoints,
+    checkpoints.checkpoints,
     growth.tenfold,
     density.crowd,
 )
-PARTS = {part.__name__: part for part in (*USUAL, survival.sleepers)}
+PARTS = {part.__name__: part for part in (*USUAL, checkpoints.sleepers)}
 
 
 def main() -> None:

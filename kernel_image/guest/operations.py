@@ -10,8 +10,8 @@ _MODULES = {
     "prepare": "warmup",
     "packages": "warmup",
     "variables": "namespace",
-    "snapshot": "snapshots",
-    "restore": "snapshots",
+    "checkpoint": "checkpoints",
+    "restore": "checkpoints",
 }
 
 

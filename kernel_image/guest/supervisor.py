@@ -15,8 +15,8 @@ from typing import Any
 
 from . import frames, resolver, tunnels
 from .changes import Changes
+from .checkpoint_guard import CheckpointGuard
 from .config import Config
-from .custody import Custody
 from .frames import Frame
 from .memory import Memory
 from .outbox import Outbox
@@ -30,7 +30,7 @@ IDLE_FLUSH_SECONDS = 0.1
 PIPE_REST_SECONDS = 0.002  # a loop of prints must not wake us for each line
 INTERRUPT_SECONDS = 0.05  # a signal sent sooner could arrive before the cell listens for it
 WATCH_SECONDS = 0.05
-CLOSE_WATCH_SECONDS = 0.01  # while a snapshot shares the memory
+CLOSE_WATCH_SECONDS = 0.01  # while a checkpoint shares the memory
 IDLE_WATCH_SECONDS = 30.0
 
 
@@ -65,7 +65,7 @@ class Supervisor:
         self._watch_interval = WATCH_SECONDS
 
         self._reactor = Reactor()
-        self._custody = Custody(self._kernel, self._memory, self._reactor, self._send)
+        self._checkpoints = CheckpointGuard(self._kernel, self._memory, self._reactor, self._send)
         self._tunnels = tunnels.Tunnels(listeners, config["max_tunnels"], self._reactor, self._send)
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -113,7 +113,7 @@ class Supervisor:
             signal.alarm(self._config["heartbeat"])
         for frame in self._host_frames.feed(data):
             if frame.kind == frames.CALL and "tag" in frame.meta:
-                self._custody.call(frame)
+                self._checkpoints.call(frame)
             elif frame.kind == frames.CALL:
                 self._send(self._call(frame))
             elif frame.kind in frames.TUNNEL_KINDS:
@@ -131,8 +131,8 @@ class Supervisor:
                 self._die(cause="stopped")
 
     def _begin(self, request: Frame) -> None:
-        if "conduit" in request.meta:
-            self._custody.open(*request.meta["conduit"])
+        if "channel" in request.meta:
+            self._checkpoints.open(*request.meta["channel"])
         self._to_kernel(frames.encode(*request))
         self._request, self._quiet = request.id, request.meta.get("quiet", False)
         self._started, self._interrupted = time.monotonic(), False
@@ -214,7 +214,7 @@ class Supervisor:
         self._die(cause="link")
 
     def _finish(self, done: Frame) -> None:
-        if self._custody.oom_killed():
+        if self._checkpoints.oom_killed():
             self._die(cause="oom")
             return
         output, meta = self._close_request()
@@ -279,15 +279,17 @@ class Supervisor:
 
     def _watch(self) -> None:
         held, exhausted = self._memory.check()
-        snapshot = self._custody.relieve(held, self._in_cell)
-        if (exhausted and not snapshot) or self._custody.oom_killed():
+        checkpoint = self._checkpoints.relieve(held, self._in_cell)
+        if (exhausted and not checkpoint) or self._checkpoints.oom_killed():
             self._die(cause="oom")
             return
         # Between cells only a leaking thread or child can fill memory, so look less and less.
         growing, self._held = abs(held - self._held) > 2**18, held
         backed_off = min(self._watch_interval * 2, IDLE_WATCH_SECONDS)
         self._watch_interval = WATCH_SECONDS if self._request or growing else backed_off
-        self._reactor.after(CLOSE_WATCH_SECONDS if snapshot else self._watch_interval, self._watch)
+        self._reactor.after(
+            CLOSE_WATCH_SECONDS if checkpoint else self._watch_interval, self._watch
+        )
 
     def _reap(self) -> None:
         """Collect every child that has ended: orphans would otherwise use up the process limit."""
@@ -301,8 +303,8 @@ class Supervisor:
         if self._dead:
             return
         self._dead = True
-        kill_all(but=self._custody.writer)
-        if self._custody.oom_killed():
+        kill_all(but=self._checkpoints.writer)
+        if self._checkpoints.oom_killed():
             why = {"cause": "oom" if self._memory.limit_was_reached() else "host_oom"}
         for _ in range(8):  # a socket buffer's worth of last messages
             self._on_kernel()

@@ -13,8 +13,8 @@ import sys
 from .config import Config
 from .system import unbuffer_c_stdout
 
-#: The versions of ipykernel that `fast` was checked against. Any other gets `stock`.
-FAST_VERSIONS = frozenset({(6, 29), (6, 30), (6, 31), (7, 0), (7, 1), (7, 2), (7, 3), (7, 4)})
+#: The versions of ipykernel that `direct_kernel` was checked against. Any other gets `zmq_kernel`.
+DIRECT_VERSIONS = frozenset({(6, 29), (6, 30), (6, 31), (7, 0), (7, 1), (7, 2), (7, 3), (7, 4)})
 
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS",  # Arrow reads this one too
@@ -96,8 +96,8 @@ def main(config: Config, fd: int, acks: int, control: socket.socket) -> None:
     from .link import Link
 
     link = Link(config, fd, acks, control)
-    if version in FAST_VERSIONS and importlib.import_module("IPython").version_info[0] in (8, 9):
-        from .fast import serve
+    if version in DIRECT_VERSIONS and importlib.import_module("IPython").version_info[0] in (8, 9):
+        from .direct_kernel import serve
     else:
-        from .stock import serve
+        from .zmq_kernel import serve
     serve(link)

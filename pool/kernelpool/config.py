@@ -116,7 +116,7 @@ class Settings:
         _check_placement(self)
 
     @property
-    def patience(self) -> float:
+    def control_timeout(self) -> float:
         """Seconds that a sandbox has to answer a call of the pool's own, such as a file's."""
         return min(max(self.timeout, 5), 30)
 

@@ -147,7 +147,7 @@ def test_file_of_a_false_size_is_refused(puppet, tmp_path):
 def test_guest_that_answers_just_in_time_cannot_stretch_a_file_call(puppet, monkeypatch):
     puppet.run(f"answers['list'] = lambda call: table(['', {FILE}, 2**24, 0])")
     puppet.run("answers['read'] = lambda call: time.sleep(0.45) or bytes(call['size'])")
-    monkeypatch.setattr(Settings, "patience", 0.6)
+    monkeypatch.setattr(Settings, "control_timeout", 0.6)
     with pytest.raises(TimeoutError):
         puppet.files.read("f")
 

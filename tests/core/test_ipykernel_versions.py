@@ -69,14 +69,15 @@ def test_cells_behave_as_in_jupyter(major, known, oldest, pool_options, monkeypa
     if major == 6:
         sources["_kernelpool"] += "\nimport sys; sys.path.insert(0, '/oldest')"
     if not known:
-        sources["_kernelpool.worker"] += "\nFAST_VERSIONS = frozenset()"
+        sources["_kernelpool.worker"] += "\nDIRECT_VERSIONS = frozenset()"
     monkeypatch.setattr(launch, "guest_sources", lambda: sources)
 
     with Pool(**pool_options, mounts={oldest: "/oldest"}, checkpoints=True) as pool:
         session = pool.lease(tools={"twice": lambda n: 2 * n})
         outputs = [list(map(in_short, session.run(code).outputs)) for code, _ in CELLS]
         running = session.run(
-            "import ipykernel; ipykernel.version_info[0], '_kernelpool.fast' in sys.modules"
+            "import ipykernel\n"
+            "ipykernel.version_info[0], '_kernelpool.direct_kernel' in sys.modules"
         )
         stopped = [
             session.run(f"print(flush=True)\n{wait}", on_output=lambda _: session.interrupt())

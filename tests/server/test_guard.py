@@ -32,9 +32,11 @@ def raw(server, request):
 
 def test_every_route_but_the_health_check_needs_a_token(server):
     described = server.http.get("/openapi.json").json()["paths"]
-    doors = create_app(Service(AsyncPool())).doors
+    frontends = create_app(Service(AsyncPool())).frontends
     paths = {re.sub("{.*?}", "x", path) for path in described}
-    paths |= {path + tail for door in doors for path in door.paths for tail in ("", "/x")}
+    paths |= {
+        path + tail for frontend in frontends for path in frontend.paths for tail in ("", "/x")
+    }
     assert {"/", "/metrics", "/v1/sessions/x/run"} < paths
     with server.client() as nobody, server.client("wrong-token") as stranger:
         for path in {*paths, "/openapi.json", "/healthz/", "/healthz/%2E%2E/metrics"} - {"//x"}:

@@ -58,7 +58,7 @@ class Server:
         self._portal.stop(self._stop)
 
     async def _start(self):
-        # One task enters and leaves, as the doors' task groups demand.
+        # One task enters and leaves, as the frontends' task groups demand.
         async def serve():
             async with serving(self.service, self._listener):
                 ready.set_result(None)

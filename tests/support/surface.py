@@ -25,7 +25,7 @@ from kernelpool.jupyter import kernelspec
 from kernelpool.remote.pool import AsyncRemotePool
 from kernelpool.remote.sync import RemotePool
 from kernelpool.server import metrics, v1
-from kernelpool.server.app import DOORS
+from kernelpool.server.app import FRONTENDS
 from kernelpool.server.mcp.tools import TOOLS
 from kernelpool.server.service import Service
 from kernelpool.session.files import AsyncFiles
@@ -161,13 +161,13 @@ def _service_facts(service):
     yield from _route_facts(api.openapi())
     # No schema lists these two. The guard answers the first, which tests/server checks.
     yield from (f"GET {path}: route" for path in ("/healthz", api.openapi_url))
-    for door in (make(service) for make in DOORS):
-        yield from (f"served: {path}" for path in door.paths)
-        if isinstance(door.app, FastAPI):
+    for frontend in (make(service) for make in FRONTENDS):
+        yield from (f"served: {path}" for path in frontend.paths)
+        if isinstance(frontend.app, FastAPI):
             # The bodies of these are for E2B and Jupyter to define.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Duplicate Operation ID")
-                facts = _route_facts(door.app.openapi())
+                facts = _route_facts(frontend.app.openapi())
             yield from (fact for fact in facts if fact.endswith(": route"))
     for name, tool in TOOLS.items():
         yield from _schema_facts(f"MCP {name}", tool.model_json_schema(), is_input=True)

@@ -18,7 +18,7 @@ from ..limits import MIB, Limits, format_size
 from ..result import Result
 from ..sync import Session
 from ..text import count, one_line
-from . import errors, harvest
+from . import errors, outputs
 from .decoding import decode
 from .single import single_session
 from .terminal import Printer
@@ -35,7 +35,7 @@ def run_notebook(
     for cell in cells:
         check_code(cell.source)
     target = (output or path.parent) / f"{path.stem}.executed.ipynb"
-    harvest.prepare(target.parent)
+    outputs.prepare(target.parent)
     if target.is_dir() or (target.exists() and target.samefile(path)):
         raise ValueError(f"The result cannot be written to {target}. Choose another --output.")
 
@@ -60,7 +60,7 @@ def run_notebook(
             if output and results:
                 _spare(session, path, output, printer)
                 room = options.get("limits", Limits()).workspace
-                complete = harvest.save(session, _sum(results), before, output, room, printer.say)
+                complete = outputs.save(session, _sum(results), before, output, room, printer.say)
         finally:
             runner.fill()
             ipynb.write(notebook, target)

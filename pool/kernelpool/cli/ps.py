@@ -51,7 +51,7 @@ async def _survey(url: str, tokens: list[str]) -> tuple[dict[str, Any], list[dic
     sessions = []
     for token in dict.fromkeys(tokens):
         async with AsyncRemotePool(url, token=token) as pool:
-            sessions += (await pool._line.ask("GET", "/sessions?memory=true"))["sessions"]
+            sessions += (await pool._http.ask("GET", "/sessions?memory=true"))["sessions"]
             stats = vars(await pool.stats())
     return stats, sessions
 

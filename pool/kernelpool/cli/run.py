@@ -15,7 +15,7 @@ from ..result import Result
 from ..spec import WORKSPACE
 from ..sync import Session
 from ..text import count
-from . import errors, harvest
+from . import errors, outputs
 from .decoding import decode, read_bounded
 from .settings import LEASES, STORE, Chosen, takes_settings
 from .single import Inputs, check_inputs, single_session
@@ -52,7 +52,7 @@ def run(
         code = _read_script(script)
     check_code(code)
     if output:
-        harvest.prepare(output)
+        outputs.prepare(output)
     raise typer.Exit(_run_cell(code, script, inputs or [], output, as_json, settings.pool))
 
 
@@ -85,7 +85,7 @@ def _run_cell(
             printer.finish(result)
         if output:
             room = options.get("limits", Limits()).workspace
-            complete = harvest.save(session, result, before, output, room, printer.say)
+            complete = outputs.save(session, result, before, output, room, printer.say)
         elif not as_json and (made := _made(result)):
             printer.say(f"The code made {made}. Add --output DIR to keep what it makes.")
     return errors.exit_code(result) or (0 if complete else errors.FAILURE)

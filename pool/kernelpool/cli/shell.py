@@ -38,7 +38,7 @@ def shell(settings: Chosen, inputs: Inputs = None) -> None:
 
 def _converse(driver: Driver, source: Keyboard | Pipe) -> int:
     """Run cells until there are no more, and give the exit code of the last."""
-    from ..jupyter.performer import FAREWELLS
+    from ..jupyter.executor import FAREWELLS
 
     printer, code = Printer(), 0
     while (cell := source.cell()) is not None and cell.strip() not in FAREWELLS:

@@ -39,9 +39,9 @@ from ..kernel import Message
 from ..limits import MIB
 from ..session import AsyncSession
 from ..tasks import Tasks, log, resolve
-from . import screen
-from .performer import Performer, failure
-from .screen import Content
+from . import sanitize
+from .executor import Executor, failure
+from .sanitize import Content
 
 Packet = dict[str, Any]
 Send = Callable[[Packet], None]
@@ -84,7 +84,7 @@ class Bridge:
         self._managed = managed
         self._id = str(uuid.uuid4())
         self._serials = itertools.count()
-        self._performer = Performer(session, input_seconds)
+        self._executor = Executor(session, input_seconds)
         self._queue: deque[_Request] = deque()
         self._queued_bytes = 0
         self._arrived = asyncio.Event()
@@ -103,7 +103,7 @@ class Bridge:
             self._answer(request, failure("Closed", "This kernel has been shut down."))
         elif channel == "stdin":
             if kind == "input_reply":
-                self._performer.answer(str(request.message.content.get("value", "")))
+                self._executor.answer(str(request.message.content.get("value", "")))
         elif channel == "control" or kind in ("shutdown_request", "interrupt_request"):
             self._control(request)
         elif len(self._queue) >= MAX_QUEUED or self._queued_bytes + request.size > MAX_QUEUED_BYTES:
@@ -116,17 +116,17 @@ class Bridge:
 
     def interrupt(self) -> None:
         """SIGINT, as in any notebook. A cell that ignores it is left to its deadline."""
-        self._performer.interrupt()
+        self._executor.interrupt()
 
     async def restart(self) -> None:
         """Stop the running cell and abort the queued ones. Raises what `session.reset` does."""
         self._abort_queue()
-        self._performer.halt()
+        self._executor.halt()
         async with self._turn:
             self.session._check_open()
             self.state = "restarting"  # not published: JupyterLab would report a death
             try:
-                await self._performer.reset()
+                await self._executor.reset()
             finally:
                 self._last_cell = {}
                 self._status("starting", {})
@@ -165,7 +165,7 @@ class Bridge:
             self.interrupt()
             self._answer_at_once(request, {"status": "ok"})
         elif kind == "kernel_info_request":
-            self._answer_at_once(request, self._performer.info)
+            self._answer_at_once(request, self._executor.info)
         else:
             self._answer_at_once(request, failure("Unsupported", f"{kind:.60} is not supported."))
 
@@ -182,7 +182,7 @@ class Bridge:
     async def _work(self) -> None:
         async with self._turn:
             with contextlib.suppress(KernelPoolError):  # the first request will say what is wrong
-                await self._performer.introduce()
+                await self._executor.introduce()
             self.state = "idle"
         while True:
             await self._arrived.wait()
@@ -213,14 +213,14 @@ class Bridge:
         try:
             if not request.aborted:
                 header = {"msg_id": request.header.get("msg_id", ""), "msg_type": message.type}
-                content = await self._performer.perform(message, emit, header)
+                content = await self._executor.perform(message, emit, header)
         except Exception as error:
             if not isinstance(error, KernelPoolError | ValueError):
                 log.exception("failed to serve a Jupyter request")
             ended = isinstance(error, Closed)
             content = failure(type(error).__name__, str(error))
             if shown:
-                emit(Message("error", screen.published("error", content) or {}))
+                emit(Message("error", sanitize.published("error", content) or {}))
         if shown and content["status"] == "error" and message.content.get("stop_on_error", True):
             self._abort_queue()
         self._answer(request, content)
@@ -233,7 +233,7 @@ class Bridge:
             request.aborted = request.message.type == "execute_request"
 
     def _on_background(self, message: Message) -> None:
-        if output := self._performer.screened(message):
+        if output := self._executor.sanitized(message):
             self._broadcast(self._last_cell, output)
 
     # Messages that go out
@@ -247,7 +247,7 @@ class Bridge:
         if suffix != "request":
             return
         if name == "execute":
-            content = {"execution_count": self._performer.count} | content
+            content = {"execution_count": self._executor.count} | content
         reply = Message(f"{name}_reply", content, {"status": content["status"]})
         request.reply(self._packet(request.channel, request.header, reply))
 
@@ -266,7 +266,7 @@ class Bridge:
             "session": self._id,
             "username": "kernelpool",
             "date": now.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
-            "version": screen.PROTOCOL,
+            "version": sanitize.PROTOCOL,
         }
         return {
             **names,

@@ -1,4 +1,4 @@
-"""A blocking face on the performer, for commands that run cells from the main thread."""
+"""A blocking face on the executor, for commands that run cells from the main thread."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from queue import SimpleQueue
 from ..kernel import Message
 from ..result import Result
 from ..sync import Session
+from .executor import Emit, Executor
 from .kernelspec import INPUT_SECONDS
-from .performer import Emit, Performer
-from .screen import Content
+from .sanitize import Content
 
 END_OF_INPUT = "\x04"  # ipykernel raises EOFError for this answer
 
@@ -24,30 +24,30 @@ _HINT = "\n[kernelpool] The cell has not stopped. Press Ctrl-C again to kill it.
 class Driver:
     def __init__(self, session: Session) -> None:
         self._portal = session._portal
-        self._performer = Performer(session._core, INPUT_SECONDS)
+        self._executor = Executor(session._core, INPUT_SECONDS)
         self.interrupted = False  # Ctrl-C came during the last cell
 
     @property
     def count(self) -> int:
-        return self._performer.count
+        return self._executor.count
 
     def kernel_info(self) -> Content:
-        self._portal.call(self._performer.introduce)
-        return self._performer.info
+        self._portal.call(self._executor.introduce)
+        return self._executor.info
 
     def ask(self, kind: str, **content: object) -> Content:
         request = Message(f"{kind}_request", content)
-        return self._portal.call(lambda: self._performer.perform(request, lambda _: None))
+        return self._portal.call(lambda: self._executor.perform(request, lambda _: None))
 
     def execute(
         self, code: str, show: Emit, read: Callable[[Content], str] | None = None
     ) -> _Outcome:
         """`show` and `read` run on this thread. Ctrl-C interrupts, and a second one kills."""
-        performer, post = self._performer, self._portal.post
+        executor, post = self._executor, self._portal.post
         events: _Events = SimpleQueue()  # bounded by the caps on one cell's output
 
         def start() -> None:
-            work = performer.execute({"code": code, "allow_stdin": bool(read)}, events.put)
+            work = executor.execute({"code": code, "allow_stdin": bool(read)}, events.put)
             self._running = asyncio.get_running_loop().create_task(work)
             self._running.add_done_callback(events.put)
 
@@ -61,7 +61,7 @@ class Driver:
                 if event.type != "input_request":
                     show(event)
                 elif read:
-                    post(performer.answer, read(event.content))
+                    post(executor.answer, read(event.content))
             except KeyboardInterrupt:
                 post(self._stop, events, self.interrupted)
                 self.interrupted = True
@@ -71,8 +71,8 @@ class Driver:
         if self._running.done():
             events.put(self._running)  # Ctrl-C may have come just as it was taken off the queue
         elif again:
-            self._performer.halt()
+            self._executor.halt()
         else:
-            loop.call_soon(self._performer.interrupt)  # once the task has taken its first step
+            loop.call_soon(self._executor.interrupt)  # once the task has taken its first step
             hint = Message("stream", {"name": "stderr", "text": _HINT})
             loop.call_later(_HINT_SECONDS, events.put, hint)

@@ -19,7 +19,7 @@ from pygments.lexers.python import PythonLexer
 from ..errors import KernelPoolError
 from ..text import without_escapes
 from .driver import END_OF_INPUT, Driver
-from .screen import Content
+from .sanitize import Content
 
 _MAX_MATCHES = 500
 

@@ -53,13 +53,13 @@ class _Step(NamedTuple):
 
 
 class Transfer:
-    def __init__(self, kernel: Kernel, patience: float, fatal: bool = True) -> None:
+    def __init__(self, kernel: Kernel, control_timeout: float, fatal: bool = True) -> None:
         """`fatal` is whether a sandbox that misses the deadline is destroyed for it."""
         self._fatal = fatal
         self.kernel = kernel
-        self._patience = patience
+        self._control_timeout = control_timeout
         # Only waiting uses it up: the time that the host's own disk takes is not the sandbox's.
-        self._seconds_left = patience
+        self._seconds_left = control_timeout
 
     async def list(self, path: str, deep: bool, unlock: bool = False) -> tuple[list[Entry], int]:
         """What is under a folder, or a file's own entry as "", and how many were left out."""
@@ -138,7 +138,7 @@ class Transfer:
     async def _collect(self, step: _Step, size: int, answer: asyncio.Future[Frame | None]) -> int:
         self._seconds_left += _SECONDS_PER_CALL + size * _SECONDS_PER_BYTE
         started = time.monotonic()
-        answered = await settled(answer, min(self._seconds_left, self._patience))
+        answered = await settled(answer, min(self._seconds_left, self._control_timeout))
         self._seconds_left -= time.monotonic() - started
         if not answered:
             if self._fatal:

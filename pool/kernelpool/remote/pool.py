@@ -24,7 +24,7 @@ from ..session.session import FORKED, OnOutput
 from ..tasks import resolve
 from ..wire import EVENTS, to_segment
 from .files import body_of
-from .line import Line
+from .http_client import HttpClient
 from .replies import NotFound, record_of
 from .session import AsyncRemoteSession, Body, Sink, cell_body, read_cell, relay
 
@@ -41,7 +41,7 @@ class AsyncRemotePool:
     _limits: Limits
 
     def __init__(self, url: str | None = None, *, token: str | None = None) -> None:
-        self._line = Line(url, token)
+        self._http = HttpClient(url, token)
         self._pid = os.getpid()
         self._is_open = False
         self._handles: weakref.WeakValueDictionary[str, AsyncRemoteSession]
@@ -75,14 +75,14 @@ class AsyncRemotePool:
     async def _lease(self, key: str | None, restore: Checkpoint | None) -> AsyncSession:
         await self._open()
         if restore is None:
-            request = self._line.open("POST", "/sessions", {"key": key}, events=key is None)
+            request = self._http.open("POST", "/sessions", {"key": key}, events=key is None)
             return await self._take(request)
         route = "/restore" if key is None else f"/restore?key={to_segment(key)}"
         with tempfile.TemporaryDirectory() as folder:
             await asyncio.to_thread(restore.save, path := Path(folder, "checkpoint"))
             content = body_of(local.chunks_of(path))
             return await self._take(
-                self._line.open("POST", route, content=content, events=key is None)
+                self._http.open("POST", route, content=content, events=key is None)
             )
 
     async def get(self, key: str) -> AsyncSession | None:
@@ -90,14 +90,14 @@ class AsyncRemotePool:
         route = f"/sessions/{to_segment(check_key(key))}"
         await self._open()
         try:
-            return self._handle(await self._line.ask("GET", route))
+            return self._handle(await self._http.ask("GET", route))
         except NotFound:
             return None
 
     async def sessions(self) -> list[AsyncSession]:
         """The live sessions of this token."""
         await self._open()
-        return list(map(self._handle, (await self._line.ask("GET", "/sessions"))["sessions"]))
+        return list(map(self._handle, (await self._http.ask("GET", "/sessions"))["sessions"]))
 
     async def run(
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
@@ -108,20 +108,20 @@ class AsyncRemotePool:
 
     async def _run(self, cell: Body, sink: Sink | None) -> Result:
         await self._open()
-        async with self._line.open("POST", "/run", cell, events=bool(sink)) as reply:
-            return (await read_cell(self._line, reply, sink))[0]
+        async with self._http.open("POST", "/run", cell, events=bool(sink)) as reply:
+            return (await read_cell(self._http, reply, sink))[0]
 
     async def stats(self) -> Stats:
         await self._open()
-        return record_of(Stats, (await self._line.ask("GET", "/pool"))["stats"])
+        return record_of(Stats, (await self._http.ask("GET", "/pool"))["stats"])
 
     async def describe(self) -> str:
         await self._open()
-        return str((await self._line.ask("GET", "/describe"))["text"])
+        return str((await self._http.ask("GET", "/describe"))["text"])
 
     async def close(self) -> None:
         """Hang up. This client's leases with no key end; keyed ones stay in the service."""
-        if os.getpid() != self._pid or self._line.closed:
+        if os.getpid() != self._pid or self._http.closed:
             return
         # Hanging up would do, but for a forked child that still holds the sockets.
         held = [taken.result() for taken in self._tethers.values() if taken.done()]
@@ -130,7 +130,7 @@ class AsyncRemotePool:
             if held:
                 await asyncio.wait(tasks[: len(held)], timeout=FAREWELL_SECONDS)
         finally:
-            await self._line.close()
+            await self._http.close()
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -138,16 +138,16 @@ class AsyncRemotePool:
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:
             raise Closed(FORKED, "forked")
-        self._line.check_open()
+        self._http.check_open()
 
     async def _open(self) -> None:
         self._check_usable()
         if not self._is_open:
-            about = await self._line.ask("GET", "/pool")
+            about = await self._http.ask("GET", "/pool")
             try:
                 self._limits = record_of(Limits, about["limits"])
             except (LookupError, TypeError):
-                raise self._line.stranger() from None
+                raise self._http.stranger() from None
             self._is_open = True
 
     def _handle(self, about: dict[str, Any]) -> AsyncRemoteSession:
@@ -163,9 +163,9 @@ class AsyncRemotePool:
         async def hold() -> None:
             async with request as reply:
                 if not reply.headers.get("content-type", "").startswith(EVENTS):
-                    resolve(taken, self._handle(await self._line.read(reply)))
+                    resolve(taken, self._handle(await self._http.read(reply)))
                     return
-                async for _, about in self._line.events(reply):
+                async for _, about in self._http.events(reply):
                     resolve(taken, self._handle(about))
 
         def forget(_: object) -> None:
@@ -183,6 +183,6 @@ class AsyncRemotePool:
             tether.cancel()
             raise
         if not taken.done():
-            self._line.check_open()
-            raise tether.exception() or self._line.broken()
+            self._http.check_open()
+            raise tether.exception() or self._http.broken()
         return taken.result()

@@ -20,7 +20,7 @@ from ..session import AsyncSession, Checkpoint
 from ..session.session import OnOutput
 from ..wire import LEASE_HEADER, SANDBOX_HEADER, to_segment
 from .files import RemoteFiles
-from .line import Line
+from .http_client import HttpClient
 from .replies import record_of, result_of
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ Runner = Callable[[Sink | None], Coroutine[Any, Any, Result]]
 class AsyncRemoteSession(AsyncSession):
     def __init__(self, pool: AsyncRemotePool, about: dict[str, Any]) -> None:
         self._pool = pool
-        self._line = pool._line
+        self._http = pool._http
         self._key = about["key"]
         self._route = f"/sessions/{to_segment(about['name'])}"
         self._headers = {LEASE_HEADER: about["lease"]}
@@ -58,7 +58,7 @@ class AsyncRemoteSession(AsyncSession):
 
     async def _run(self, cell: Body, sink: Sink | None) -> Result:
         async with self._turn, self._open("POST", "/run", cell, events=bool(sink)) as reply:
-            result, about = await read_cell(self._line, reply, sink)
+            result, about = await read_cell(self._http, reply, sink)
         self._sandbox_id = about.get("sandbox_id", self._sandbox_id)
         return result
 
@@ -113,7 +113,7 @@ class AsyncRemoteSession(AsyncSession):
     ) -> AsyncIterator[httpx.Response]:
         self._check_open()
         try:
-            async with self._line.open(
+            async with self._http.open(
                 method, self._route + path, body, headers=self._headers, **options
             ) as reply:
                 self._sandbox_id = reply.headers.get(SANDBOX_HEADER) or None
@@ -125,7 +125,7 @@ class AsyncRemoteSession(AsyncSession):
 
     async def _ask(self, method: str, path: str, **options: Any) -> Any:
         async with self._open(method, path, **options) as reply:
-            return await self._line.read(reply)
+            return await self._http.read(reply)
 
 
 def cell_body(code: str, timeout: float | None, on_output: object) -> Body:
@@ -135,7 +135,7 @@ def cell_body(code: str, timeout: float | None, on_output: object) -> Body:
 
 
 async def read_cell(
-    line: Line, reply: httpx.Response, sink: Sink | None
+    line: HttpClient, reply: httpx.Response, sink: Sink | None
 ) -> tuple[Result, dict[str, Any]]:
     """The result, and what the stream said of the session."""
     if sink is None:

@@ -1,1 +1,1 @@
-"""`kernelpool serve`: one pool behind several doors, with one guard before them all."""
+"""`kernelpool serve`: one pool behind several frontends, with one guard before them all."""

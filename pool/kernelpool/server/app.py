@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from . import dashboard, e2b, gateway, mcp, v1
-from .door import Door
+from .frontend import Frontend
 from .guard import Guard
 from .service import Service
 
-DOORS: list[Callable[[Service], Door]] = [
-    v1.door,
-    mcp.door,
-    e2b.door,
-    gateway.door,
-    dashboard.door,
-    dashboard.page_door,
+FRONTENDS: list[Callable[[Service], Frontend]] = [
+    v1.frontend,
+    mcp.frontend,
+    e2b.frontend,
+    gateway.frontend,
+    dashboard.frontend,
+    dashboard.page_frontend,
 ]
 
 
 def create_app(service: Service) -> Guard:
-    return Guard(service, [door(service) for door in DOORS])
+    return Guard(service, [frontend(service) for frontend in FRONTENDS])

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..limits import format_size
 from ..text import one_line
-from .door import TENANT, Door
+from .frontend import TENANT, Frontend
 from .problems import RETRY_LATER, Json, Problem
 from .service import Service
 from .tenant import Tenant
@@ -25,7 +25,7 @@ log = logging.getLogger("kernelpool.server")
 BODY_PATIENCE = 60.0  # seconds between two pieces of a body
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d{1,5})?", re.A)
-# Whatever a door sends, no browser sniffs it, keeps it, frames it, or runs it as a page.
+# Whatever a frontend sends, no browser sniffs it, keeps it, frames it, or runs it as a page.
 _SAFE_HEADERS = (
     (b"x-content-type-options", b"nosniff"),
     (b"cache-control", b"no-store"),
@@ -35,12 +35,14 @@ _SAFE_HEADERS = (
 
 
 class Guard:
-    """Plain ASGI, so that a request costs no task and no thread. The first door is the default."""
+    """Plain ASGI, so a request costs no task or thread. The first frontend is the default."""
 
-    def __init__(self, service: Service, doors: Sequence[Door]) -> None:
-        self.doors = doors
+    def __init__(self, service: Service, frontends: Sequence[Frontend]) -> None:
+        self.frontends = frontends
         self._service = service
-        self._paths = [(path, f"{path}/", door) for door in doors for path in door.paths]
+        self._paths = [
+            (path, f"{path}/", frontend) for frontend in frontends for path in frontend.paths
+        ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.monotonic(), 0
@@ -53,38 +55,38 @@ class Guard:
                 message["headers"] = headers + [h for h in _SAFE_HEADERS if h[0] not in given]
             await send(message)
 
-        door = self._door_for(scope["path"])
+        frontend = self._frontend_for(scope["path"])
         try:
-            app = self._admit(scope, door)
+            app = self._admit(scope, frontend)
             if scope["type"] == "http":
-                receive = _bounded(scope, receive, door.max_body(scope))
+                receive = _bounded(scope, receive, frontend.max_body(scope))
         except Problem as problem:
-            app, status = door.render(problem), problem.status_code
+            app, status = frontend.render(problem), problem.status_code
         try:
             await app(scope, receive, send_safely)
         except Problem as problem:  # from `receive`, in an app that has no handler for it
             if not status:
-                await door.render(problem)(scope, receive, send_safely)
+                await frontend.render(problem)(scope, receive, send_safely)
         finally:
             _log_request(scope, status, time.monotonic() - started)
 
-    def _door_for(self, path: str) -> Door:
-        for own, below, door in self._paths:
+    def _frontend_for(self, path: str) -> Frontend:
+        for own, below, frontend in self._paths:
             if path == own or path.startswith(below):
-                return door
-        return self.doors[0]
+                return frontend
+        return self.frontends[0]
 
-    def _admit(self, scope: Scope, door: Door) -> ASGIApp:
+    def _admit(self, scope: Scope, frontend: Frontend) -> ASGIApp:
         headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
         self._check_site(headers.get(b"host", "").lower(), headers.get(b"origin"))
         is_probe = scope["path"] == "/healthz" and scope["type"] == "http"
         if not is_probe:
-            scope[TENANT] = self._authenticate(scope, headers, door)
+            scope[TENANT] = self._authenticate(scope, headers, frontend)
         if self._service.draining:
             raise Problem(
                 503, "The service is stopping.", "closed", RETRY_LATER, reason="pool_closed"
             )
-        return Json({"status": "ok"}) if is_probe else door.app
+        return Json({"status": "ok"}) if is_probe else frontend.app
 
     def _check_site(self, host: str, origin: str | None) -> None:
         names = self._service.server_names
@@ -102,19 +104,19 @@ class Guard:
             if scheme not in ("http", "https", "ws", "wss") or not is_ours:
                 raise Problem(403, f"A page at {one_line(origin, 80)!r} may not use this service.")
 
-    def _authenticate(self, scope: Scope, headers: dict[bytes, str], door: Door) -> Tenant:
+    def _authenticate(self, scope: Scope, headers: dict[bytes, str], frontend: Frontend) -> Tenant:
         offers: list[str | None] = []
         scheme, _, token = headers.get(b"authorization", "").partition(" ")
         if scheme.lower() in ("bearer", "token"):
             offers.append(token.strip())
-        if door.token_header:
-            offers.append(headers.get(door.token_header.encode()))
-        if door.token_query and scope["query_string"]:
-            offers.append(HTTPConnection(scope).query_params.get(door.token_query))
+        if frontend.token_header:
+            offers.append(headers.get(frontend.token_header.encode()))
+        if frontend.token_query and scope["query_string"]:
+            offers.append(HTTPConnection(scope).query_params.get(frontend.token_query))
         for offer in offers:
             if offer and (tenant := self._service.tenant_for(offer)):
                 return tenant
-        if door.credential and (tenant := door.credential(HTTPConnection(scope))):
+        if frontend.credential and (tenant := frontend.credential(HTTPConnection(scope))):
             return tenant
         what = "The token is wrong." if any(offers) else "A token is needed."
         message = f"{what} Send the service's token as `Authorization: Bearer TOKEN`."

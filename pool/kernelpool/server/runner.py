@@ -13,7 +13,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..wire import socket_options
 from .app import create_app
-from .door import MAX_BODY
+from .frontend import MAX_BODY
 from .logs import log_events
 from .service import Service
 
@@ -94,15 +94,15 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(listener)
         await stack.enter_async_context(service.pool)
-        for door in app.doors:
-            await stack.enter_async_context(door.lifespan())
+        for frontend in app.frontends:
+            await stack.enter_async_context(frontend.lifespan())
         running = asyncio.create_task(server.serve([listener]))
         try:
             yield
         finally:
             service.draining = True
-            for door in app.doors:
-                await door.before_close()
+            for frontend in app.frontends:
+                await frontend.before_close()
             # The pool goes first, so that whoever still waits on it gets a true answer.
             await service.pool.close()
             server.should_exit = True

@@ -1,4 +1,4 @@
-"""What the doors share: the pool, the tenants, and whether the service is stopping."""
+"""What the frontends share: the pool, the tenants, and whether the service is stopping."""
 
 from __future__ import annotations
 

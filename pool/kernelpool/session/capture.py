@@ -44,7 +44,7 @@ async def _capture(
             unsaved = f"{notices.unsaved(str(why))}."
         elif behind:
             unsaved = f"{notices.restored(behind, str(why))}."
-    spool, transfer = Spool(), Transfer(await seat.live(), settings.patience)
+    spool, transfer = Spool(), Transfer(await seat.live(), settings.control_timeout)
     haul = await spool.update(transfer, settings.limits.workspace, final=False)
     if haul.missed and seat.kernel is not transfer.kernel:
         raise SandboxEnded("The sandbox ended while its files were saved.")

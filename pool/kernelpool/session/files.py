@@ -38,9 +38,9 @@ class AsyncFiles:
     async def _transfer(self, work: Callable[[Transfer], Awaitable[T]]) -> T:
         with self._in_use():
             try:
-                return await work(Transfer(await self._seat.live(), self._settings.patience))
+                return await work(Transfer(await self._seat.live(), self._settings.control_timeout))
             except SandboxEnded:
-                return await work(Transfer(await self._seat.live(), self._settings.patience))
+                return await work(Transfer(await self._seat.live(), self._settings.control_timeout))
 
     def _check_size(self, what: object, size: int) -> None:
         # On the way out too: a sparse file can claim any size.

@@ -49,7 +49,7 @@ class Keepsake:
     async def _mirror(self, kernel: Kernel) -> None:
         await asyncio.sleep(COLLECT_DELAY)
         # A checkpoint is no reason to give a sandbox up, however slowly it answers.
-        transfer = Transfer(kernel, self._settings.patience, fatal=False)
+        transfer = Transfer(kernel, self._settings.control_timeout, fatal=False)
         with contextlib.suppress(OSError):
             await self.spool.update(transfer, self._settings.limits.workspace, final=False)
 

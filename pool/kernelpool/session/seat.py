@@ -144,7 +144,7 @@ class Seat:
     async def _furnish(self, kernel: Kernel) -> None:
         keepsake = self.keepsake
         try:
-            await keepsake.spool.pour(Transfer(kernel, self._settings.patience))
+            await keepsake.spool.pour(Transfer(kernel, self._settings.control_timeout))
         except (SandboxEnded, TimeoutError):
             raise
         except OSError as error:  # a smaller workspace, or they collide with what `setup` wrote

@@ -129,7 +129,7 @@ class AsyncSession:
 
     async def variables(self) -> list[Variable]:
         """The names that cells have bound, at most 1,000, each with a short summary."""
-        rows = (await self._operate("variables", self._settings.patience)).get("rows")
+        rows = (await self._operate("variables", self._settings.control_timeout)).get("rows")
         return [
             Variable(*(one_line(str(text), 120) for text in row))
             for row in (rows[:1000] if isinstance(rows, list) else ())

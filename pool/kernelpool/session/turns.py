@@ -45,7 +45,7 @@ class Turns:
     async def _await_fork(self, cell: Cell, task: asyncio.Task[Any]) -> None:
         # An automatic one has no deadline, as a kernel that is busy between cells harms nobody.
         # One that keeps a caller waiting would have overrun that caller's cell as well.
-        if not await settled(task, max(self._settings.timeout, self._settings.patience)):
+        if not await settled(task, max(self._settings.timeout, self._settings.control_timeout)):
             cell.halt("timeout")
             await settled(task, None)
         self._forking = None
@@ -71,9 +71,9 @@ class Turns:
 
     def _snapshot_request(self, seconds: float) -> tuple[Cell, int]:
         tag = variables.new_tag()
-        request = Message("kernelpool_request", {"op": "snapshot", "tag": tag})
+        request = Message("kernelpool_request", {"op": "checkpoint", "tag": tag})
         longest_pause = min(self._settings.timeout / 4, 5)
-        return Cell(request, seconds, quiet=True, conduit=[tag, longest_pause]), tag
+        return Cell(request, seconds, quiet=True, channel=[tag, longest_pause]), tag
 
     async def _fork(self, cell: Cell) -> Kernel:
         result = await self._run(cell)
@@ -95,7 +95,7 @@ class Turns:
     async def snapshot(self) -> tuple[Kernel, int]:
         """Have the kernel fork for a checkpoint. The caller has the turn."""
         await self._seat.keepsake.settle()  # a new snapshot would end the automatic one
-        cell, tag = self._snapshot_request(self._settings.patience)
+        cell, tag = self._snapshot_request(self._settings.control_timeout)
         # A task of its own: a cancelled caller must not leave a request half attended.
         forking = self._tasks.spawn(self._fork(cell))
         self._forking = (cell, forking)

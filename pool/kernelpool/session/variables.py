@@ -64,7 +64,7 @@ async def push(kernel: Kernel, variables: Span) -> list[str]:
     tag, exchange = new_tag(), Exchange(kernel.limits)
     ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     request = Message("kernelpool_request", {"op": "restore", "tag": tag})
-    kernel.send(request, exchange, lambda: resolve(ended, None), quiet=True, conduit=[tag, 0])
+    kernel.send(request, exchange, lambda: resolve(ended, None), quiet=True, channel=[tag, 0])
     deadline = time.monotonic() + IMPORT_SECONDS + variables.size * SECONDS_PER_BYTE
     window: deque[asyncio.Future[Frame | None]] = deque()
     for chunk in itertools.chain(variables.chunks(), [b""]):

@@ -16,9 +16,9 @@ WAIT_SECONDS = 120
 
 _RECEIVER = f"""\
 import array, json, os, socket
-door = socket.socket(socket.AF_UNIX)
-door.settimeout({WAIT_SECONDS}); door.bind("\\0kernelpool"); door.listen(1)
-with door, door.accept()[0] as caller:
+frontend = socket.socket(socket.AF_UNIX)
+frontend.settimeout({WAIT_SECONDS}); frontend.bind("\\0kernelpool"); frontend.listen(1)
+with frontend, frontend.accept()[0] as caller:
     streams = array.array("i", caller.recvmsg(1, socket.CMSG_LEN(12))[1][0][2])
 for number, stream in enumerate(streams): os.dup2(stream, number); os.close(stream)
 import signal
@@ -38,10 +38,10 @@ _SENDER = """\
 import ctypes, _signal, _socket as s, sys, time
 if ctypes.CDLL(None).prctl(4, 0, 0, 0, 0): sys.exit("prctl failed")
 _signal.signal(2, _signal.SIG_IGN)
-door = s.socket(s.AF_UNIX)
-while door.connect_ex("\\0kernelpool"): time.sleep(0.01)
+frontend = s.socket(s.AF_UNIX)
+while frontend.connect_ex("\\0kernelpool"): time.sleep(0.01)
 streams = b"".join(n.to_bytes(4, sys.byteorder) for n in range(3))
-door.sendmsg([b"."], [(s.SOL_SOCKET, s.SCM_RIGHTS, streams)]); door.close()
+frontend.sendmsg([b"."], [(s.SOL_SOCKET, s.SCM_RIGHTS, streams)]); frontend.close()
 while True: _signal.pause()
 """
 

@@ -1,4 +1,4 @@
-"""The operator's door: the dashboard, its data, and the metrics."""
+"""The operator's frontend: the dashboard, its data, and the metrics."""
 
 import base64
 import hashlib
@@ -11,14 +11,14 @@ from fastapi.responses import HTMLResponse
 from prometheus_client.exposition import choose_encoder
 
 from .. import metrics
-from ..door import Door, new_api, tenant_of
+from ..frontend import Frontend, new_api, tenant_of
 from ..overview import describe_session, with_memory
 from ..problems import Json, Problem, as_json
 from ..service import Service
 from .history import STEP_SECONDS, STEPS, History
 
 
-def door(service: Service) -> Door:
+def frontend(service: Service) -> Frontend:
     api, history, registry = new_api(), History(service), metrics.watch(service.pool)
 
     @api.get("/metrics")
@@ -44,10 +44,10 @@ def door(service: Service) -> Door:
         }
         return Json(data)
 
-    return Door(app=api, paths=("/metrics", "/dashboard.json"))
+    return Frontend(app=api, paths=("/metrics", "/dashboard.json"))
 
 
-def page_door(_: Service) -> Door:
+def page_frontend(_: Service) -> Frontend:
     """A browser cannot send a token with a page's own request, so it is refused like any other.
 
     But the refusal's body is the page, which holds no data and asks for the token. So no token is
@@ -65,7 +65,7 @@ def page_door(_: Service) -> Door:
             return as_json(problem)
         return HTMLResponse(page, 401, {**policy, **(problem.headers or {})})
 
-    return Door(app=api, paths=("/",), render=render)
+    return Frontend(app=api, paths=("/",), render=render)
 
 
 def _assemble() -> tuple[str, dict[str, str]]:

@@ -6,7 +6,7 @@ from fastapi import Request, Response
 from starlette.types import Scope
 
 from ...limits import MIB
-from ..door import MAX_BODY, Door, new_api
+from ..frontend import MAX_BODY, Frontend, new_api
 from ..problems import Json, Problem
 from ..service import Service
 from . import commands, control, execute, files
@@ -17,7 +17,7 @@ _REFUSED_PATHS = ("/v3", "/templates", "/default-templates", "/snapshots", "/vol
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
-def door(service: Service) -> Door:
+def frontend(service: Service) -> Frontend:
     api = new_api(_render)
     api.state.sandboxes = sandboxes = Sandboxes(service)
     for module in (control, execute, files, commands):
@@ -30,7 +30,7 @@ def door(service: Service) -> Door:
     def max_body(scope: Scope) -> int:
         return service.settings.limits.workspace + MIB if scope["path"] == "/files" else MAX_BODY
 
-    return Door(
+    return Frontend(
         app=api,
         paths=(*_CONTROL_PATHS, *SANDBOX_PATHS, *_REFUSED_PATHS),
         token_header="x-api-key",

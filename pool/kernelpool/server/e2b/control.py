@@ -10,7 +10,7 @@ from pydantic import AwareDatetime, BaseModel, Field
 
 from ...config import Settings
 from ...limits import KIB, MIB, format_size
-from ..door import tenant_of, while_connected
+from ..frontend import tenant_of, while_connected
 from ..problems import Json, Problem
 from .sandboxes import Sandbox, Variables, addressed, sandboxes_of, unsupported
 

@@ -96,7 +96,7 @@ async def _run(sandbox: Sandbox, wanted: Execution, send: Callable[[Line], None]
         async with sandbox.turn:
             try:
                 await sandbox.set_variables(wanted.env_vars or {})
-                _, reply = await sandbox.performer.execute({"code": wanted.code}, emit)
+                _, reply = await sandbox.executor.execute({"code": wanted.code}, emit)
             finally:
                 lines.flush()
                 if wanted.env_vars:

@@ -22,7 +22,7 @@ from ...kernel_image.guest.frames import CHUNK
 from ...session import AsyncSession
 from ...spec import WORKSPACE
 from ...text import encodable
-from ..door import while_connected
+from ..frontend import while_connected
 from ..problems import Problem
 from ..reading import read_into
 from ..v1.files import _chunks

@@ -13,13 +13,13 @@ from typing import Annotated, Any
 from pydantic import StringConstraints
 from starlette.requests import HTTPConnection, Request
 
-from ...jupyter.performer import Performer
+from ...jupyter.executor import Executor
 from ...kernel import Message
 from ...pool.events import Event
 from ...session import AsyncSession
 from ...session.cell import Cell
 from ...tasks import Tasks
-from ..door import tenant_of
+from ..frontend import tenant_of
 from ..problems import Problem
 from ..service import Service
 from ..tenant import Tenant
@@ -74,7 +74,7 @@ class Sandbox:
         self.metadata: dict[str, str] = {}
         self.envs: dict[str, str] = {}
         self.started = self.ends = datetime.now(timezone.utc)
-        self.performer = Performer(session, 0)
+        self.executor = Executor(session, 0)
         self.turn = asyncio.Lock()  # one call's variables must not reach another's code
         self.commands: dict[int, tuple[dict[str, Any], Cell]] = {}
         self.tasks = Tasks()
@@ -91,7 +91,9 @@ class Sandbox:
             self._timer.cancel()
 
     async def ask(self, function: str, *arguments: object) -> int | None:
-        cell = Cell(call_inside(function, *arguments), self.session._settings.patience, quiet=True)
+        cell = Cell(
+            call_inside(function, *arguments), self.session._settings.control_timeout, quiet=True
+        )
         await self.session._request(cell)
         return answer_of(cell)
 

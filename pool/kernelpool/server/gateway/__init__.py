@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Request, Response, WebSocket
 from pydantic import BaseModel
 
-from ..door import Door, new_api, tenant_of, while_connected
+from ..frontend import Frontend, new_api, tenant_of, while_connected
 from ..parsing import parse
 from ..problems import Json, Problem
 from ..service import Service
@@ -33,7 +33,7 @@ class NewKernel(BaseModel):
     name: str | None = None
 
 
-def door(service: Service) -> Door:
+def frontend(service: Service) -> Frontend:
     api, kernels = new_api(_render), Kernels(service)
 
     @api.get("/api")
@@ -81,7 +81,7 @@ def door(service: Service) -> Door:
     async def channels(websocket: WebSocket, id: str) -> None:
         await attend(websocket, kernels.find(tenant_of(websocket), id))
 
-    return Door(app=api, paths=("/api",), token_query="token", render=_render)
+    return Frontend(app=api, paths=("/api",), token_query="token", render=_render)
 
 
 def _check_name(name: str) -> None:

@@ -21,7 +21,7 @@ from ...config import check_key
 from ...session import AsyncSession
 from ...tasks import settled, within
 from ...text import one_line
-from ..door import MAX_BODY, Door, tenant_of
+from ..frontend import MAX_BODY, Frontend, tenant_of
 from ..problems import Json, Problem, problem_of
 from ..service import Service
 from .server import Context, Conversation, new_server
@@ -36,9 +36,9 @@ _CANCEL_ON_HANG_UP: dict[str, Any] = dict.fromkeys(
 )
 
 
-def door(service: Service) -> Door:
+def frontend(service: Service) -> Frontend:
     endpoint = _Endpoint(service)
-    return Door(
+    return Frontend(
         app=endpoint,
         paths=("/mcp",),
         render=_render,

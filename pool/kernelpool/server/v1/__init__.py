@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from starlette.types import Message, Receive, Scope, Send
 
 from ...wire import SANDBOX_HEADER
-from ..door import MAX_BODY, Door, new_api
+from ..frontend import MAX_BODY, Frontend, new_api
 from ..service import Service
 from . import cells, files, schemas, sessions, state
 from .desk import SESSION, Desk
@@ -30,7 +30,7 @@ def api_of(service: Service) -> FastAPI:
     return api
 
 
-def door(service: Service) -> Door:
+def frontend(service: Service) -> Frontend:
     api, limits = api_of(service), service.settings.limits
 
     def max_body(scope: Scope) -> int:
@@ -49,4 +49,4 @@ def door(service: Service) -> Door:
         scope["path"] = scope["raw_path"].decode("latin-1")
         await api(scope, receive, send_with_sandbox)
 
-    return Door(app=app, paths=("/v1",), max_body=max_body)
+    return Frontend(app=app, paths=("/v1",), max_body=max_body)

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from ...config import check_code
 from ...result import Result
 from ...session import AsyncSession
-from ..door import tenant_of, while_connected
+from ..frontend import tenant_of, while_connected
 from ..problems import Json
 from . import schemas
 from .desk import desk_of, find

@@ -15,7 +15,7 @@ from ...errors import Closed
 from ...pool.events import Event
 from ...session import AsyncSession
 from ...wire import LEASE_HEADER, from_segment
-from ..door import tenant_of
+from ..frontend import tenant_of
 from ..overview import describe_session
 from ..problems import Problem
 from ..service import Service

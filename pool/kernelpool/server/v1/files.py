@@ -12,7 +12,7 @@ from ...kernel.paths import join, workspace_path
 from ...kernel.transfer import Entry
 from ...kernel_image.guest.frames import CHUNK
 from ...wire import from_segment
-from ..door import while_connected
+from ..frontend import while_connected
 from ..problems import Json, Problem
 from ..reading import read_into
 from . import schemas

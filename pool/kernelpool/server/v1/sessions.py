@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from ...session import AsyncSession
-from ..door import tenant_of, while_connected
+from ..frontend import tenant_of, while_connected
 from ..overview import with_memory
 from ..problems import Json
 from . import schemas

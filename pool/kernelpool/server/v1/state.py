@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from ...config import check_key
 from ...session import Checkpoint
-from ..door import tenant_of, while_connected
+from ..frontend import tenant_of, while_connected
 from ..problems import Json
 from . import schemas
 from .desk import find

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...kernel_image.guest.frames import CHUNK
 from ...wire import BYTES, EVENTS, to_json, to_segment
-from ..door import while_connected
+from ..frontend import while_connected
 from ..problems import EXPECTED, problem_of
 
 PING_SECONDS = 15  # proxies cut a stream that is silent

@@ -1,4 +1,4 @@
-"""What a door is, and what each needs to serve a request."""
+"""What a frontend is, and what each needs to serve a request."""
 
 from __future__ import annotations
 
@@ -24,17 +24,17 @@ TENANT = "kernelpool.tenant"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Door:
+class Frontend:
     """One protocol's routes. The guard sends it the paths that it names, once they have passed.
 
-    Every door takes `Authorization: Bearer T` and `Authorization: token T`.
+    Every frontend takes `Authorization: Bearer T` and `Authorization: token T`.
     """
 
     app: ASGIApp
     paths: tuple[str, ...]  # "/a" is that path and all below it; "/" is only itself
     token_query: str | None = None  # a query parameter that may carry the token
     token_header: str | None = None  # a header that may, in lower case
-    # A credential of the door's own, asked when no token matched. Compare it in constant time.
+    # A credential of the frontend's own, asked when no token matched. Compare it in constant time.
     credential: Callable[[HTTPConnection], Tenant | None] | None = None
     max_body: Callable[[Scope], int] = lambda _: MAX_BODY
     render: Callable[[Problem], Response] = as_json  # how its clients expect a refusal

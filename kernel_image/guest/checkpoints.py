@@ -20,15 +20,15 @@ from .system import volunteer_for_oom
 _children: set[int] = set()
 
 
-def _conduit(shell: Any, tag: int) -> socket.socket:
+def _channel(shell: Any, tag: int) -> socket.socket:
     """The socket that the supervisor made for this request. Older ones may lie ahead of it."""
     while True:
         message, fds, _, _ = socket.recv_fds(shell.control, 32, 1, socket.MSG_CMSG_CLOEXEC)
-        conduit = socket.socket(fileno=fds[0])
+        channel = socket.socket(fileno=fds[0])
         if int(message) == tag:
-            conduit.setblocking(True)
-            return conduit
-        conduit.close()
+            channel.setblocking(True)
+            return channel
+        channel.close()
 
 
 def _has_ended(pid: int) -> bool:
@@ -38,19 +38,19 @@ def _has_ended(pid: int) -> bool:
         return True
 
 
-def snapshot(shell: Any, tag: int) -> dict[str, Any]:
+def checkpoint(shell: Any, tag: int) -> dict[str, Any]:
     _children.difference_update([pid for pid in _children if _has_ended(pid)])
-    with _conduit(shell, tag) as conduit:
+    with _channel(shell, tag) as channel:
         with warnings.catch_warnings(record=True):  # Python 3.12 warns of forking with threads
             pid = os.fork()
             if pid == 0:
-                _write(shell, conduit, tag)
+                _write(shell, channel, tag)
         _children.add(pid)
         shell.control.send(b"pid %d %d" % (tag, pid))
     return {}
 
 
-def _write(shell: Any, conduit: socket.socket, tag: int) -> NoReturn:
+def _write(shell: Any, channel: socket.socket, tag: int) -> NoReturn:
     try:
         gc.disable()  # a collection would touch, and so copy, every page
         os.setsid()
@@ -59,11 +59,11 @@ def _write(shell: Any, conduit: socket.socket, tag: int) -> NoReturn:
         # Our copies would keep the next cell's pipes open, its ports bound and its files locked.
         null = os.open(os.devnull, os.O_RDWR)
         for fd in map(int, os.listdir("/proc/self/fd")):
-            if fd not in (null, conduit.fileno(), shell.control.fileno()):
+            if fd not in (null, channel.fileno(), shell.control.fileno()):
                 os.dup2(null, fd)
-        # In a quick run of cells the next snapshot comes first, and this one costs no more.
-        if conduit.recv(1):
-            with conduit.makefile("wb") as sink:
+        # In a quick run of cells the next checkpoint comes first, and this one costs no more.
+        if channel.recv(1):
+            with channel.makefile("wb") as sink:
                 pickling.dump(shell, sink)
             shell.control.send(b"done %d 0" % tag)
     finally:
@@ -72,8 +72,8 @@ def _write(shell: Any, conduit: socket.socket, tag: int) -> NoReturn:
 
 def restore(shell: Any, tag: int) -> dict[str, Any]:
     with (
-        _conduit(shell, tag) as conduit,
-        conduit.makefile("rb") as source,
+        _channel(shell, tag) as channel,
+        channel.makefile("rb") as source,
         open(os.devnull, "w") as null,
         contextlib.redirect_stdout(null),
         contextlib.redirect_stderr(null),

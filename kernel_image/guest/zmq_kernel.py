@@ -1,6 +1,7 @@
 """An unmodified ipykernel application, reached over ZMQ as any Jupyter client reaches it.
 
-This is slower than `fast`, and uses public interfaces only. A thread relays to the supervisor.
+This is slower than `direct_kernel`, and uses public interfaces only. A thread relays to the
+supervisor.
 """
 
 from __future__ import annotations

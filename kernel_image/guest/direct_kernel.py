@@ -1,6 +1,6 @@
 """ipykernel with its handlers called directly: no ZMQ sockets, no threads between, no sleeps.
 
-This is the one module that leans on ipykernel's internals. `worker.FAST_VERSIONS` lists the
+This is the one module that leans on ipykernel's internals. `worker.DIRECT_VERSIONS` lists the
 versions that it was checked against.
 """
 

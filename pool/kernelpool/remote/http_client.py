@@ -18,7 +18,7 @@ from .replies import error_of
 CONNECT_SECONDS = 10
 
 
-class Line:
+class HttpClient:
     def __init__(self, url: str | None, token: str | None) -> None:
         self.url = _check_url(
             os.environ.get("KERNELPOOL_URL") or url_of(DEFAULT_HOST, DEFAULT_PORT)

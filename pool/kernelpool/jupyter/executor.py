@@ -9,10 +9,10 @@ from ..kernel import Message
 from ..result import Result
 from ..session import AsyncSession
 from ..session.cell import Cell
-from . import screen
+from . import sanitize
 from .history import History
-from .patience import PatientCell
-from .screen import Content
+from .interactive_cell import InteractiveCell
+from .sanitize import Content
 
 Emit = Callable[[Message], None]
 
@@ -30,7 +30,7 @@ def failure(name: str, text: str, traceback: list[str] | None = None) -> Content
     return {"status": "error", "ename": name, "evalue": text, "traceback": lines}
 
 
-class _Errand(Cell):
+class _InternalCell(Cell):
     """A request of our own: even if it runs code, it has no place in the session's notebook."""
 
     @property
@@ -38,20 +38,20 @@ class _Errand(Cell):
         return False
 
 
-class Performer:
+class Executor:
     def __init__(self, session: AsyncSession, input_seconds: float) -> None:
         self.count = 0
-        self.info = screen.kernel_info({})
+        self.info = sanitize.kernel_info({})
         self._session = session
         self._settings = session._settings
         self._input_seconds = input_seconds
         self._history = History()
-        self._cell: PatientCell | None = None
+        self._cell: InteractiveCell | None = None
         self._counting_in: str | None = ""  # the sandbox whose own count agrees with ours
         self._untold = ""  # a loss that a widget or a silent cell met; the next cell shows it
 
     async def introduce(self) -> None:
-        self.info = screen.kernel_info(await self._ask(Message("kernel_info_request", {})) or {})
+        self.info = sanitize.kernel_info(await self._ask(Message("kernel_info_request", {})) or {})
 
     async def reset(self) -> None:
         await self._session.reset()
@@ -73,12 +73,12 @@ class Performer:
             self._cell.stop_waiting()
             self._session._send_input(text)
 
-    def screened(self, message: Message) -> Message | None:
-        if (content := screen.published(message.type, message.content)) is None:
+    def sanitized(self, message: Message) -> Message | None:
+        if (content := sanitize.published(message.type, message.content)) is None:
             return None
         if message.type == "execute_result":
             content["execution_count"] = self.count
-        if message.type in screen.COMMS:
+        if message.type in sanitize.COMMS:
             return Message(message.type, content, message.metadata, message.buffers)
         return Message(message.type, content)
 
@@ -94,18 +94,18 @@ class Performer:
             return self.info
         if kind == "history_request":
             return self._history.reply(request.content)
-        if kind in screen.COMMS:
+        if kind in sanitize.COMMS:
             self._keep_loss((await self._run(request, emit, header))[0])
             return {"status": "ok"}
-        if kind not in screen.REPLIES:
+        if kind not in sanitize.REPLIES:
             return failure("Unsupported", f"{kind:.60} is not supported.")
         reply = await self._ask(Message(kind, request.content))
-        return screen.reply(
+        return sanitize.reply(
             kind, failure("Crashed", "The kernel died.") if reply is None else reply
         )
 
     async def _ask(self, request: Message) -> Content | None:
-        cell = _Errand(request, self._settings.patience, quiet=True)
+        cell = _InternalCell(request, self._settings.control_timeout, quiet=True)
         await self._session._request(cell)
         return cell.reply
 
@@ -140,7 +140,7 @@ class Performer:
         if silent:
             self._keep_loss(result)
         elif result.status in _ERROR_NAMES:
-            emit(Message("error", screen.published("error", reply) or {}))
+            emit(Message("error", sanitize.published("error", reply) or {}))
         else:
             _warn(emit, result.notice)
         return result, reply
@@ -155,17 +155,17 @@ class Performer:
                 if may_ask:
                     cell.stop_waiting()  # an interrupt may have ended an earlier question
                     cell.start_waiting()
-                    emit(Message(message.type, screen.prompt(message.content)))
+                    emit(Message(message.type, sanitize.prompt(message.content)))
             elif message.type == "execute_input" and cell.interrupt_owed:
                 cell.interrupt_owed = False  # the first came before the kernel listened for one
                 self._session._send_sigint()
             elif message.type == "error" and cell.halted:
                 pass  # our own SIGINT; the error that says why takes this one's place
-            elif output := self.screened(message):
+            elif output := self.sanitized(message):
                 emit(output)
 
         settings = self._settings
-        self._cell = cell = PatientCell(
+        self._cell = cell = InteractiveCell(
             request,
             settings.timeout,
             on_message=on_message,
@@ -182,7 +182,7 @@ class Performer:
             cell.finish()
         if cell.reply is None:
             self._counting_in = ""  # we counted a cell that the kernel may never have seen
-        reply = screen.reply("execute_request", cell.reply or {})
+        reply = sanitize.reply("execute_request", cell.reply or {})
         if name := _ERROR_NAMES.get(result.status):
             reply |= failure(name, result.notice or name, reply.get("traceback"))
         return result, reply

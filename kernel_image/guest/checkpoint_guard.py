@@ -8,20 +8,20 @@ import signal
 import time
 from collections.abc import Callable
 
-from .conduit import Conduit, refusal
+from .checkpoint_channel import CheckpointChannel, refusal
 from .frames import Frame
 from .memory import Memory
 from .process import KernelProcess
 from .reactor import Reactor
 
-# A cell that fills memory is held at PAUSE until the snapshot of the state before it is out.
-# If memory still reaches GIVE_UP, the snapshot goes.
+# A cell that fills memory is held at PAUSE until the checkpoint of the state before it is out.
+# If memory still reaches GIVE_UP, the checkpoint goes.
 PAUSE = 0.7
 GIVE_UP = 0.88
 SETTLE_SECONDS = 0.3  # for a killed fork's pages to be freed
 
 
-class Custody:
+class CheckpointGuard:
     def __init__(
         self, kernel: KernelProcess, memory: Memory, reactor: Reactor, send: Callable[[bytes], None]
     ) -> None:
@@ -29,7 +29,7 @@ class Custody:
         self._memory = memory
         self._reactor = reactor
         self._send = send
-        self._conduit: Conduit | None = None
+        self._channel: CheckpointChannel | None = None
         self._why_closed = "failed"
         self._pause_seconds = 0.0
         self._held_at_fork = 0
@@ -38,62 +38,62 @@ class Custody:
 
     @property
     def writer(self) -> int:
-        """The pid of the fork that holds a snapshot, or 0."""
-        if not self._conduit:
+        """The pid of the fork that holds a checkpoint, or 0."""
+        if not self._channel:
             return 0
-        self._conduit.read_news()
-        return self._conduit.writer
+        self._channel.read_news()
+        return self._channel.writer
 
     def open(self, tag: int, pause_seconds: float) -> None:
         self._close("failed")
-        self._conduit = Conduit(self._kernel.control, tag)
+        self._channel = CheckpointChannel(self._kernel.control, tag)
         self._pause_seconds, self._held_at_fork = pause_seconds, 0
 
     def call(self, call: Frame) -> None:
-        if not self._conduit or self._conduit.tag != call.meta["tag"]:
+        if not self._channel or self._channel.tag != call.meta["tag"]:
             self._send(refusal(call, self._why_closed))
         elif call.meta["op"] == "drop":
             self._close("failed")
             self._send(refusal(call, "failed"))
         else:
-            self._conduit.add(call)
+            self._channel.add(call)
             self._step()
 
     def _step(self) -> None:
-        if not (conduit := self._conduit):
+        if not (channel := self._channel):
             return
-        self._send(conduit.step())
-        if conduit.events:
-            self._reactor.watch(conduit.socket.fileno(), self._step, conduit.events)
+        self._send(channel.step())
+        if channel.events:
+            self._reactor.watch(channel.socket.fileno(), self._step, channel.events)
         else:
-            self._reactor.ignore(conduit.socket.fileno())
-        if conduit.ended:
+            self._reactor.ignore(channel.socket.fileno())
+        if channel.ended:
             self._close("failed")
         elif self._reactor.is_due(self._resume) and not self.writer:
             self._resume()
 
     def _close(self, why: str) -> None:
-        if not (conduit := self._conduit):
+        if not (channel := self._channel):
             return
-        if self._memory.oom_kills() > self._excused and self.writer and conduit.writer_was_killed():
+        if self._memory.oom_kills() > self._excused and self.writer and channel.writer_was_killed():
             self._excused += 1
             why = "memory"
-        self._conduit, self._why_closed = None, why
-        self._reactor.ignore(conduit.socket.fileno())
-        self._send(conduit.close(why))
+        self._channel, self._why_closed = None, why
+        self._reactor.ignore(channel.socket.fileno())
+        self._send(channel.close(why))
         if self._reactor.is_due(self._resume):
             self._resume()
 
     def oom_killed(self) -> bool:
-        """Whether the OOM killer has taken anything but a snapshot."""
+        """Whether the OOM killer has taken anything but a checkpoint."""
         kills = self._memory.oom_kills()
-        conduit = self._conduit
-        if kills > self._excused and conduit and self.writer and conduit.writer_was_killed():
+        channel = self._channel
+        if kills > self._excused and channel and self.writer and channel.writer_was_killed():
             self._close("memory")
         return kills > self._excused
 
     def relieve(self, held: int, in_cell: bool) -> bool:
-        """Act on a reading of memory. True means that a snapshot may be part of that reading."""
+        """Act on a reading of memory. True means that a checkpoint may be part of that reading."""
         if not self.writer:
             return time.monotonic() < self._settled_at
         self._held_at_fork = self._held_at_fork or held

@@ -10,7 +10,7 @@ from ..session.cell import Cell, Halt
 _RECHECK_SECONDS = 0.1
 
 
-class PatientCell(Cell):
+class InteractiveCell(Cell):
     """A cell can ask and then go on computing, so all its waits share one `allowance`."""
 
     allowance = 0.0

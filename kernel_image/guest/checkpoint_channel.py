@@ -13,15 +13,15 @@ from . import frames
 from .frames import Frame
 
 
-class Conduit:
-    """The host pulls a snapshot's bytes from it, or pushes those of a restore into it.
+class CheckpointChannel:
+    """The host pulls a checkpoint's bytes from it, or pushes those of a restore into it.
 
     A call is answered when the socket is ready for it, which is the back-pressure.
     """
 
     def __init__(self, control: socket.socket, tag: int) -> None:
         self.tag = tag
-        self.writer = 0  # the fork that holds the snapshot, until it has written all
+        self.writer = 0  # the fork that holds the checkpoint, until it has written all
         self._control = control
         self._calls: deque[Frame] = deque()
         self._buffer = bytearray()

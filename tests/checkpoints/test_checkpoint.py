@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from survival import version1
+from checkpoints import version1
 
 from kernelpool import AsyncPool, Checkpoint, LimitExceeded, Limits
 
