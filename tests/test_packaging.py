@@ -3,6 +3,7 @@
 import email
 import os
 import re
+import shutil
 import stat
 import subprocess
 import sys
@@ -18,6 +19,19 @@ ROOT = Path(__file__).parents[1]
 
 # Rows, and mean body mass in grams, of the published data set.
 PUBLISHED = {"Adelie": (152, 3700.66), "Chinstrap": (68, 3733.09), "Gentoo": (124, 5076.02)}
+
+LOCATE = """
+import site, sys
+others, sys.path[:] = sys.path[:], []
+site.addsitedir(sys.argv[1])
+sys.path += others
+from kernelpool.backends.profiles import SECCOMP_FILE
+from kernelpool.image import recipe
+from kernelpool.kernel.launch import guest_sources
+from kernelpool.kernel_image.guest import frames
+print(frames.__file__, SECCOMP_FILE.resolve(strict=True), "pandas" in recipe.load().pins, sep="\\n")
+print("EDITED = True\\n" in guest_sources().values())
+"""
 
 
 def call(*command, **options):
@@ -55,7 +69,7 @@ def demo(command, tmp_path_factory):
     return call(command, "demo", cwd=folder), folder
 
 
-def test_the_linked_folders_are_real_files_in_both_archives(dist):
+def test_the_top_level_folders_are_real_files_in_both_archives(dist):
     expected = {
         f"kernelpool/{path.relative_to(ROOT)}"
         for folder in ("kernel_image", "seccomp")
@@ -67,11 +81,31 @@ def test_the_linked_folders_are_real_files_in_both_archives(dist):
 
     with tarfile.open(*dist.glob("*.tar.gz")) as sdist:
         assert [member.name for member in sdist if not member.isfile()] == []
-        assert expected - {member.name.partition("/pool/")[2] for member in sdist} == set()
+        held = {re.sub("^[^/]+/(pool/kernelpool/)?", "kernelpool/", m.name) for m in sdist}
+        assert expected - held == set()
     with zipfile.ZipFile(*dist.glob("*.whl")) as wheel:
         assert not any(stat.S_ISLNK(entry.external_attr >> 16) for entry in wheel.infolist())
         assert expected - set(wheel.namelist()) == set()
         assert [name for name in wheel.namelist() if not name.startswith("kernelpool")] == []
+
+
+@pytest.mark.parametrize("editable", [False, True], ids=["wheel", "editable"])
+def test_a_download_without_links_installs_and_imports(tmp_path, editable):
+    source, site = tmp_path / "download", tmp_path / "site"
+    for name in ("pool", "kernel_image", "seccomp"):
+        shutil.copytree(ROOT / name, source / name, symlinks=True)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    assert [path for path in source.rglob("*") if path.is_symlink()] == []
+
+    options = ("--no-deps", "--no-build-isolation", "--no-compile", "--target", site)
+    call(sys.executable, "-m", "pip", "install", *options, *["-e"] * editable, source)
+    (source / "kernel_image/guest/later.py").write_text("EDITED = True\n")
+    printed = call(sys.executable, "-c", LOCATE, site, cwd=tmp_path).splitlines()
+
+    home = source if editable else site / "kernelpool"
+    files = ("kernel_image/guest/frames.py", "seccomp/kernelpool.json")
+    assert printed == [*(str(home / file) for file in files), "True", str(editable)]
 
 
 def test_every_extra_has_releases_for_the_oldest_python(dist, tmp_path):

@@ -6,7 +6,9 @@ import functools
 import json
 from pathlib import Path
 
-_FOLDER = Path(__file__).parent.parent / "seccomp"
+from .. import kernel_image
+
+_FOLDER = Path(kernel_image.__path__[0]).with_name("seccomp")  # in a checkout and in a wheel
 
 SECCOMP_FILE = _FOLDER / "kernelpool.json"
 APPARMOR_FILE = _FOLDER / "kernelpool.apparmor"

@@ -8,8 +8,9 @@ import json
 import re
 import tarfile
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
+
+from .. import kernel_image
 
 REPOSITORY = "kernelpool"
 # install.py starts the title of each of its steps with this.
@@ -51,5 +52,5 @@ class Recipe:
 
 
 def load() -> Recipe:
-    folder = resources.files("kernelpool") / "kernel_image"
+    folder = Path(kernel_image.__path__[0])
     return Recipe({name: (folder / name).read_bytes() for name in _FILES})

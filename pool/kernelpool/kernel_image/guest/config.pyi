@@ -1,0 +1,1 @@
+from kernel_image.guest.config import *  # noqa: F403

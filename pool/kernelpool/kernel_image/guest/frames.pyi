@@ -1,0 +1,1 @@
+from kernel_image.guest.frames import *  # noqa: F403
