@@ -75,17 +75,17 @@ def bare_kernel() -> Iterator[Run]:
 
 @contextlib.contextmanager
 def docker_run(image: str) -> Iterator[list[str]]:
-    """The start of a `docker run` command with a sandbox's walls; add the program to it."""
+    """The start of a `docker run` command with a sandbox's isolation; add the program to it."""
     with tempfile.NamedTemporaryFile("w") as profile:
         profile.write(seccomp_profile())
         profile.flush()
-        walls = (
+        restrictions = (
             "--network=none --read-only --cap-drop=ALL --security-opt=no-new-privileges "
             "--user=10001:10001 --memory=1g --memory-swap=1g --cpus=1 --pids-limit=128 "
             "--tmpfs=/tmp --log-driver=none --entrypoint="
         )
         seccomp = f"--security-opt=seccomp={profile.name}"
-        yield ["docker", "run", "--rm", "-i", *walls.split(), seccomp, image]
+        yield ["docker", "run", "--rm", "-i", *restrictions.split(), seccomp, image]
 
 
 def one_shot(command: list[str]) -> Run:

@@ -99,7 +99,7 @@ async def _sustain(seconds: float, **options: object) -> tuple[float, float, flo
                 done += 1
 
         clients = [asyncio.create_task(converse()) for _ in range(8)]
-        await asyncio.sleep(5)  # past the stock, to the steady rate
+        await asyncio.sleep(5)  # past the warm pool, to the steady rate
         first, (busy, total) = done, _cpu_seconds()
         await asyncio.sleep(seconds)
         count, (busy_now, total_now) = done - first, _cpu_seconds()

@@ -31,7 +31,7 @@ import psutil
 import kernelpool
 from kernelpool import AsyncSession, Result
 
-PATIENCE = 300  # seconds after which a reply counts as lost
+REPLY_TIMEOUT = 300  # seconds after which a reply counts as lost
 MARK = re.compile(r"mark-[0-9a-f]{12}")
 
 # What follows the cell's own lines, the status that it must give, and its timeout.
@@ -72,7 +72,9 @@ class Client:
             (kind,) = dice.choices(list(MIX), list(MIX.values()))
             self._tally.turns[kind] += 1
             try:
-                await asyncio.wait_for(self._turn(kind, f"mark-{secrets.token_hex(6)}"), PATIENCE)
+                await asyncio.wait_for(
+                    self._turn(kind, f"mark-{secrets.token_hex(6)}"), REPLY_TIMEOUT
+                )
             except Exception as error:
                 self._tally.fail("lost", f"{kind}: {error!r}")
                 await asyncio.sleep(0.1)
@@ -129,7 +131,7 @@ async def _service(clients: int, token: str) -> AsyncIterator[tuple[str, psutil.
     process = await asyncio.create_subprocess_exec(
         Path(sys.executable).with_name("kernelpool"),
         *("serve", "--port=0", "--preload=none", "--memory=192m", "--log-level=warning"),
-        *(f"--max-sessions={clients}", f"--timeout={PATIENCE}"),
+        *(f"--max-sessions={clients}", f"--timeout={REPLY_TIMEOUT}"),
         env=os.environ | {"KERNELPOOL_TOKEN": token},
         stdout=asyncio.subprocess.PIPE,
     )

@@ -8,7 +8,7 @@ metadata:
     pod-security.kubernetes.io/enforce: restricted
 ---
 # No traffic in or out. A pool talks to its sandboxes through the API server.
-# It selects by label, since the proof that it is enforced needs two pods that it leaves alone.
+# It selects by label, since the check that it is enforced needs two pods that it leaves alone.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

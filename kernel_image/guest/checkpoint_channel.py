@@ -41,7 +41,7 @@ class CheckpointChannel:
             return 0
         return select.POLLIN if self._calls[0].meta["op"] == "pull" else select.POLLOUT
 
-    def read_news(self) -> None:
+    def read_status(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             while news := self._control.recv(64):
                 word, tag, pid = news.split()
@@ -53,7 +53,7 @@ class CheckpointChannel:
         hang_up = select.poll()
         hang_up.register(self.socket, select.POLLHUP)
         gone = self.writer and hang_up.poll(1000)
-        self.read_news()
+        self.read_status()
         return bool(gone and self.writer)
 
     def add(self, call: Frame) -> None:
@@ -82,7 +82,7 @@ class CheckpointChannel:
     def _pull(self, call: Frame) -> bytes:
         while len(self._buffer) < frames.CHUNK:
             if not (data := self.socket.recv(frames.CHUNK - len(self._buffer))):
-                self.read_news()
+                self.read_status()
                 if not self._complete:
                     raise ConnectionError
                 break
@@ -99,7 +99,7 @@ class CheckpointChannel:
         return frames.encode(frames.RETURN, call.id)
 
     def close(self, why: str) -> bytes:
-        self.read_news()
+        self.read_status()
         if self.writer:
             with contextlib.suppress(OSError):
                 os.kill(self.writer, signal.SIGKILL)

@@ -41,7 +41,7 @@ class CheckpointGuard:
         """The pid of the fork that holds a checkpoint, or 0."""
         if not self._channel:
             return 0
-        self._channel.read_news()
+        self._channel.read_status()
         return self._channel.writer
 
     def open(self, tag: int, pause_seconds: float) -> None:
@@ -92,7 +92,7 @@ class CheckpointGuard:
             self._close("memory")
         return kills > self._excused
 
-    def relieve(self, held: int, in_cell: bool) -> bool:
+    def free_memory(self, held: int, in_cell: bool) -> bool:
         """Act on a reading of memory. True means that a checkpoint may be part of that reading."""
         if not self.writer:
             return time.monotonic() < self._settled_at

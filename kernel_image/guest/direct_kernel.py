@@ -29,7 +29,7 @@ from tornado.ioloop import IOLoop
 from . import frames, streams
 from .frames import Frame
 from .link import Link
-from .shell import Kernel, configuration
+from .shell import SandboxKernel, configuration
 
 
 class _DirectSession(Session):
@@ -68,7 +68,7 @@ class _DirectSession(Session):
         return message
 
 
-class _DirectKernel(Kernel):
+class _DirectKernel(SandboxKernel):
     session: _DirectSession
 
     def start(self) -> None:
@@ -150,15 +150,15 @@ _PLAIN_TYPES = frozenset({bool, int, float, complex, str, bytes, list, tuple, di
 
 
 def _skip_repeated_work(shell: Any) -> None:
-    """A stock cell is tokenized three times and compiled three times. Most need one of each."""
+    """IPython tokenizes a cell three times and compiles it three times. Most need one of each."""
     manager, hook = shell.input_transformer_manager, shell.displayhook
-    stock_transformers = list(manager.token_transformers)
+    default_transformers = list(manager.token_transformers)
     transform_tokens, has_semicolon = manager.do_token_transforms, hook.quiet
     should_run_async = shell.should_run_async
 
     def do_token_transforms(lines: list[str]) -> Any:
-        is_stock = manager.token_transformers == stock_transformers
-        is_python = is_stock and not _MAYBE_IPYTHON.search("".join(lines))
+        is_default = manager.token_transformers == default_transformers
+        is_python = is_default and not _MAYBE_IPYTHON.search("".join(lines))
         return lines if is_python else transform_tokens(lines)
 
     def quiet() -> Any:

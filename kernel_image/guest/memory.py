@@ -39,7 +39,7 @@ def _find(limit: int) -> tuple[str, bool] | None:
 
 
 class Memory:
-    """Where the cgroup cannot be read (gVisor), every count is 0 and the engine is the witness."""
+    """Where the cgroup cannot be read (gVisor), every count is 0 and only the engine can tell."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit

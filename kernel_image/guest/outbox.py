@@ -34,7 +34,7 @@ class Outbox:
         self._text_room = output
         self._tail: deque[_Entry] = deque()
         self._passed: list[_Entry] = []  # messages that the tail has moved past
-        self._verdicts: dict[str, Frame] = {}  # what must arrive even past the caps
+        self._essential: dict[str, Frame] = {}  # what must arrive even past the caps
         self._frames_left = frames.MAX_PER_CELL - 2 * _TAIL_ENTRIES
         self._just_cleared = False
         self._last_kind = 0
@@ -78,14 +78,14 @@ class Outbox:
         rich = max(len(frame.body) - text, 0) + (0 if text else _MESSAGE_OVERHEAD)
         is_new = kind in _NEW_OUTPUTS
         # An update, or a display after a clear, takes the place of what was shown before.
-        place = frame.meta.pop("display", "cleared" if self._just_cleared and is_new else None)
+        slot = frame.meta.pop("display", "cleared" if self._just_cleared and is_new else None)
         self._just_cleared = kind == "clear_output"
         full = self._frames_left <= 0 or (is_new and self._slots <= 0)
         if full or text > self._text_room or rich > self._rich_room:
             if kind in ("execute_result", "error"):
-                self._keep_verdict(frame, had_rich=rich > 0)
-            elif place and len(frame.body) <= _LAST_UPDATE_SIZE and self._has_place(place):
-                self._verdicts[f"display {place}"] = frame
+                self._keep_outcome(frame, had_rich=rich > 0)
+            elif slot and len(frame.body) <= _LAST_UPDATE_SIZE and self._has_slot(slot):
+                self._essential[f"display {slot}"] = frame
             else:
                 self._dropped += 1
                 return
@@ -98,22 +98,22 @@ class Outbox:
             self._slots -= 1
             self._last_kind = 0
         self._frames_left -= 1
-        self._verdicts.pop(f"display {place}" if place else kind, None)
+        self._essential.pop(f"display {slot}" if slot else kind, None)
         entry = (frames.MESSAGE, bytearray(frames.encode(*frame)))
         (self._tail if self._tail else self._ready).append(entry)
 
-    def _has_place(self, place: str) -> bool:
-        return f"display {place}" in self._verdicts or len(self._verdicts) < _LAST_UPDATES
+    def _has_slot(self, slot: str) -> bool:
+        return f"display {slot}" in self._essential or len(self._essential) < _LAST_UPDATES
 
-    def _keep_verdict(self, frame: Frame, had_rich: bool) -> None:
+    def _keep_outcome(self, frame: Frame, had_rich: bool) -> None:
         # However much came before them, a cell's value and its error must arrive.
         if had_rich:
             content = frames.load(frame.body)
             content["data"] = {"text/plain": content["data"].get("text/plain", "")}
             content["metadata"] = {}
             frame = frame._replace(body=frames.dump(content))
-        self._dropped += had_rich or frame.meta["type"] in self._verdicts
-        self._verdicts[frame.meta["type"]] = frame
+        self._dropped += had_rich or frame.meta["type"] in self._essential
+        self._essential[frame.meta["type"]] = frame
 
     def _trim(self) -> None:
         while self._tail_room < 0 or len(self._tail) > _TAIL_ENTRIES:
@@ -143,7 +143,7 @@ class Outbox:
         for kind, size in self._cut.items():
             self._ready.append((kind, bytearray(f"\n[… {size:,} bytes cut …]\n".encode())))
         self._ready += self._tail
-        rest = self.take() + b"".join(frames.encode(*frame) for frame in self._verdicts.values())
+        rest = self.take() + b"".join(frames.encode(*frame) for frame in self._essential.values())
         losses = {"cut": sum(self._cut.values()) or int(self._clipped), "dropped": self._dropped}
         self._renew()
         return rest, {name: count for name, count in losses.items() if count}

@@ -63,7 +63,7 @@ class _Pickler(_Base):  # type: ignore[misc]
         return reducers.amend(obj, usual(obj))
 
 
-class _Survey(_Pickler):
+class _DryRun(_Pickler):
     """A dry run over one variable, which finds whether it pickles and what it shares."""
 
     steps = 0
@@ -94,7 +94,7 @@ class _Survey(_Pickler):
 
 
 def _needs_no_identity(obj: Any) -> bool:
-    """Sharing these would only tie one variable's fate to another's."""
+    """Sharing these would only make one variable's failure another's."""
     if issubclass(type(obj), _NAMED):
         return getattr(obj, "__module__", None) != "__main__"
     return type(obj).__module__ in ("numpy.dtypes", "zoneinfo", "datetime")
@@ -108,14 +108,14 @@ class _Borrower(_Pickler):
 
 
 @contextlib.contextmanager
-def _unless_stalled(survey: _Survey) -> Iterator[None]:
+def _unless_stalled(dry_run: _DryRun) -> Iterator[None]:
     seen = -1
 
     def check(*_: object) -> None:
         nonlocal seen
-        if survey.steps == seen:
+        if dry_run.steps == seen:
             raise TimeoutError("pickling it did not end")
-        seen = survey.steps
+        seen = dry_run.steps
 
     signal.signal(signal.SIGALRM, check)
     signal.setitimer(signal.ITIMER_REAL, STALL_SECONDS, STALL_SECONDS)
@@ -130,25 +130,25 @@ def _plan(shell: Any) -> tuple[list[tuple[str, Any, list[Any], dict[int, Any]]],
     plan: list[tuple[str, Any, list[Any], dict[int, Any]]] = []
     lost = []
     owners: dict[int, tuple[int, Any]] = {}
-    places: dict[int, tuple[int, int]] = {}
+    locations: dict[int, tuple[int, int]] = {}
     # Modules, classes and functions go first, so that no instance takes its class down with it.
     variables = sorted(user_names(shell), key=lambda pair: not issubclass(type(pair[1]), _NAMED))
     for position, (name, value) in enumerate(variables, 1):
-        survey = _Survey(owners)
+        dry_run = _DryRun(owners)
         try:
-            with _unless_stalled(survey):
-                survey.dump(value)
+            with _unless_stalled(dry_run):
+                dry_run.dump(value)
         except BaseException as error:
             lost.append([name, revive.why(error)])
             continue
-        for key in survey.borrowed - places.keys():
+        for key in dry_run.borrowed - locations.keys():
             owner, obj = owners[key]
-            places[key] = (owner, len(plan[owner][2]))
+            locations[key] = (owner, len(plan[owner][2]))
             plan[owner][2].append(obj)
         if position < len(variables):
-            owners.update((key, (len(plan), obj)) for key, obj in survey.own.items())
+            owners.update((key, (len(plan), obj)) for key, obj in dry_run.own.items())
         # The id of each object that it borrows, and where that was written.
-        plan.append((name, value, [], {key: places[key] for key in survey.borrowed}))
+        plan.append((name, value, [], {key: locations[key] for key in dry_run.borrowed}))
     return plan, lost
 
 

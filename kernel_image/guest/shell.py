@@ -111,7 +111,7 @@ class Shell(ZMQInteractiveShell):
         self.user_ns["_exit_code"] = child.returncode
 
 
-class Kernel(IPythonKernel):
+class SandboxKernel(IPythonKernel):
     shell_class = Type(Shell)
     shell: Any
 

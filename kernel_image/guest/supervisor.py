@@ -279,7 +279,7 @@ class Supervisor:
 
     def _watch(self) -> None:
         held, exhausted = self._memory.check()
-        checkpoint = self._checkpoints.relieve(held, self._in_cell)
+        checkpoint = self._checkpoints.free_memory(held, self._in_cell)
         if (exhausted and not checkpoint) or self._checkpoints.oom_killed():
             self._die(cause="oom")
             return

@@ -1,4 +1,4 @@
-"""The `tools` that a cell sees: stand-ins that call functions on the host, with JSON."""
+"""The `tools` that a cell sees: stubs that call functions on the host, with JSON."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def _call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return json.loads(line)
 
 
-def _stand_in(name: str) -> Any:
+def _stub(name: str) -> Any:
     def tool(*args: Any, **kwargs: Any) -> Any:
         answer = _call(name, args, kwargs)
         if "error" in answer:
@@ -89,7 +89,7 @@ def _documented(spec: dict[str, Any]) -> Any:
         inspect.Parameter(name, kind, default=_shown(default), annotation=_shown(annotation))
         for name, kind, default, annotation in spec["parameters"]
     ]
-    tool = _stand_in(spec["name"])
+    tool = _stub(spec["name"])
     tool.__doc__ = spec["doc"]
     tool.__signature__ = inspect.Signature(parameters, return_annotation=_shown(spec["returns"]))
     return tool
@@ -101,7 +101,7 @@ class Tools:
     def __getattr__(self, name: str) -> Any:
         if not vars(self) and not name.startswith("_"):
             # A checkpoint that holds `q = tools.query` is loaded before any tool is bound.
-            return _stand_in(name)
+            return _stub(name)
         raise AttributeError(f"There is no tool {name!r}. There are: {', '.join(vars(self))}.")
 
     def __repr__(self) -> str:

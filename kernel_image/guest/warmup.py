@@ -1,4 +1,4 @@
-"""Pays, while the sandbox is still in stock, what a conversation's first cells would pay."""
+"""Pays, while the sandbox is in the warm pool, what a conversation's first cells would pay."""
 
 from __future__ import annotations
 

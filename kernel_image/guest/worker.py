@@ -1,4 +1,4 @@
-"""The start of the kernel's process: its environment, and the choice of fast or stock ipykernel."""
+"""The start of the kernel's process: its environment, and the choice of direct or ZMQ kernel."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from jupyter_client.blocking.client import BlockingKernelClient
 from . import frames, messages
 from .frames import Frame
 from .link import Link
-from .shell import Kernel, configuration
+from .shell import SandboxKernel, configuration
 
 _NO_REPLY = ("comm_open", "comm_msg", "comm_close")
 _REPLY_WAIT_MS = 500
@@ -109,7 +109,7 @@ def serve(link: Link) -> None:
         transport="ipc",
         ip="/tmp/.kernel",
         connection_file="/tmp/.kernel.json",
-        kernel_class=Kernel,
+        kernel_class=SandboxKernel,
         capture_fd_output=False,  # the supervisor has 1 and 2
         log_level="ERROR",
     )
@@ -118,7 +118,7 @@ def serve(link: Link) -> None:
         app = IPKernelApp.instance(config=config)
         app.initialize([])  # prints how to connect
         sys.__stdout__ = stdout  # type: ignore[misc]
-    app.session.pack = messages.dump  # the stock packer loses text with a lone surrogate
+    app.session.pack = messages.dump  # the default packer loses text with a lone surrogate
     app.kernel.shell.control = link.control
     relay = _Relay(link, app.abs_connection_file)
     threading.Thread(target=relay.run, name="kernelpool-relay", daemon=True).start()

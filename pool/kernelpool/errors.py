@@ -37,7 +37,7 @@ class Closed(KernelPoolError):
 
 
 class BackendError(KernelPoolError):
-    """The engine is out of reach, or cannot start a sandbox. The message names the mend."""
+    """The engine is out of reach, or cannot start a sandbox. The message names the fix."""
 
 
 class LimitExceeded(KernelPoolError):
@@ -49,5 +49,5 @@ class SetupError(BackendError, ValueError):
 
 
 def install_command(extra: str) -> str:
-    """The mend for a missing extra. A bare `pip` may belong to another environment."""
+    """The fix for a missing extra. A bare `pip` may belong to another environment."""
     return f'{shlex.quote(sys.executable)} -m pip install "kernelpool[{extra}]"'

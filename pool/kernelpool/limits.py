@@ -1,4 +1,4 @@
-"""What one sandbox may use, and the fixed bounds on what crosses its wall."""
+"""What one sandbox may use, and the fixed bounds on what enters or leaves it."""
 
 from __future__ import annotations
 

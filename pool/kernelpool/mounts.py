@@ -100,7 +100,7 @@ def _source(given: object) -> str:
     # Only a warning: an ACL may let it in, and so does Docker Desktop's file sharing.
     if sys.platform == "linux" and not folder.stat().st_mode & stat.S_IXOTH:
         log.warning(
-            "Cells run as uid %d, which may be unable to read %s. Mend it with chmod -R o+rX.",
+            "Cells run as uid %d, which may be unable to read %s. Fix it with chmod -R o+rX.",
             UID,
             folder,
         )

@@ -12,7 +12,7 @@ WORKSPACE = "/workspace"
 PACKAGES = "/packages"
 LABEL = "kernelpool"
 
-#: The walls that an engine may be unable to apply, by the names that `waive` takes.
+#: The restrictions that an engine may be unable to apply, by the names that `waive` takes.
 WAIVABLE = frozenset(
     {"seccomp", "memory", "swap", "cpu", "processes"}
     | {"disk", "noexec", "network", "network-policy"}  # only a cluster lacks these

@@ -99,7 +99,7 @@ async def test_engine_that_refuses_permission_is_never_passed_over(monkeypatch):
         await create_backend("auto").find()
 
 
-def test_with_nothing_usable_one_error_names_every_mend(make_pool, monkeypatch):
+def test_with_nothing_usable_one_error_names_every_fix(make_pool, monkeypatch):
     monkeypatch.setattr(runtime, "locate", lambda name: None)
     with pytest.raises(BackendError, match=r"Start or install Docker.*Podman.*apt install runc"):
         make_pool()
@@ -113,7 +113,7 @@ async def test_podman_by_name_is_never_another_engine():
 
 
 def ensure_engine(tmp_path, *arguments, system="debian", uid=0, **env):
-    """Runs the script on a machine with no engine and no runtime, whose apt-get is a stand-in."""
+    """Runs the script on a machine with no engine and no runtime, whose apt-get is a fake."""
     apt = tmp_path / "apt-get"
     apt.write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/asked; /bin/cp /bin/true {tmp_path}/runc\n')
     apt.chmod(0o755)

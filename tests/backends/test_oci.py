@@ -1,4 +1,4 @@
-"""The embedded backend: Docker's walls, and nothing left behind though no daemon cleans up."""
+"""The embedded backend: Docker's isolation, and nothing left behind though no daemon cleans up."""
 
 from __future__ import annotations
 
@@ -26,8 +26,7 @@ from support.embedded import traces
 from support.needs import need_program, need_root
 
 from .probe import ask
-from .test_lifecycle import alive, owner
-from .test_walls import (  # noqa: F401  (pytest runs them here, with this file's fixtures)
+from .test_isolation import (  # noqa: F401  (pytest runs them here, with this file's fixtures)
     both_runtimes,
     test_crash_leaves_no_core_dump,
     test_everyday_work_passes_the_filter,
@@ -44,6 +43,7 @@ from .test_walls import (  # noqa: F401  (pytest runs them here, with this file'
     test_promotion_raises_the_cpu_share_and_leaves_every_limit,
     test_seccomp_denies_what_is_not_listed,
 )
+from .test_lifecycle import alive, owner
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -53,7 +53,7 @@ def _root():
 
 @pytest.fixture(scope="module")
 def image():
-    return provide_root(Host.survey(None), None).name
+    return provide_root(Host.detect(None), None).name
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def in_mount_namespace(preparation, *arguments):
     )
 
 
-def test_verify_finds_every_wall(pool_options):
+def test_verify_finds_every_restriction(pool_options):
     limits = Limits(memory="256m", pids=32, open_files=64)
     report = verify(pool_options | {"backend": "oci", "limits": limits})
     assert report.ok, report
@@ -117,12 +117,12 @@ def test_crun_runs_a_kernel_and_tells_an_oom():
     assert (done.returncode, done.stdout) == (137, "42\n"), done.stderr
 
 
-def test_limits_that_cannot_be_applied_are_refused_with_the_mend():
+def test_limits_that_cannot_be_applied_are_refused_with_the_fix():
     frozen = (
         "for m in $(findmnt -rno TARGET -R /sys/fs/cgroup); do mount -o remount,bind,ro $m; done"
     )
     done = in_mount_namespace(frozen, "-c", "1")
-    assert "cannot apply these walls: cpu, memory, processes, swap" in done.stderr
+    assert "cannot apply these restrictions: cpu, memory, processes, swap" in done.stderr
     assert "writable" in done.stderr and "waive=" in done.stderr
 
 
@@ -136,7 +136,7 @@ async def test_limit_that_the_runtime_drops_is_refused_before_anything_runs(
             super().__init__(plan, **options)
 
     monkeypatch.setattr("kernelpool.backends.oci.backend.OciSandbox", Forgetful)
-    with pytest.raises(BackendError, match=r"walls: processes\. .*did not set it"):
+    with pytest.raises(BackendError, match=r"restrictions: processes\. .*did not set it"):
         await (await open_backend()).start()
     assert traces(names[-1]) == []
     assert await ask(await (await open_backend(waive={"processes"})).start(), "1") == 1
@@ -158,7 +158,7 @@ async def test_destroy_wakes_the_reader_and_leaves_nothing(open_backend, runtime
 
 
 @both_runtimes
-async def test_ending_has_the_exit_code_and_the_last_words(open_backend, runtime):
+async def test_ending_has_the_exit_code_and_the_end_of_stderr(open_backend, runtime):
     script = "echo out; yes | head -c 300000 >&2; echo last >&2; exit 3"
     rig = await open_backend(command=("sh", "-c", script), runtime=runtime)
     sandbox = await rig.start()
@@ -192,25 +192,25 @@ async def test_start_cancelled_at_any_moment_leaves_nothing(open_backend, names)
     assert [traces(name) for name in names[:-1]] == [[]] * step
 
 
-async def test_killed_keeper_is_made_up_for_by_the_owner(open_backend):
+async def test_killed_shim_is_made_up_for_by_the_owner(open_backend):
     rig = await open_backend()
     sandbox = await rig.start()
-    sandbox._keeper._process.kill()
+    sandbox._shim._process.kill()
     assert await ask(sandbox, "1") == 1
     assert sandbox.id not in await rig.backend.sweep()
     assert (await rig.destroy(sandbox)).engine_lost
     wait_until(lambda: not traces(sandbox.id), "init to reap the sandbox")
 
 
-async def test_sweep_takes_only_what_has_neither_owner_nor_keeper(
+async def test_sweep_takes_only_what_has_neither_owner_nor_shim(
     open_backend, own_state, monkeypatch
 ):
     rig = await open_backend()
     live, orphan = await rig.start(), await rig.backend.start()
-    orphan._keeper._process.kill()
-    orphan._keeper._process.wait()
-    orphan._keeper.stream.close()
-    orphan._keeper._control.close()
+    orphan._shim._process.kill()
+    orphan._shim._process.wait()
+    orphan._shim.stream.close()
+    orphan._shim._control.close()
     wait_until(lambda: not any("process" in t for t in traces(orphan.id)), "the sandbox to exit")
     (own_state / "kernelpool-young").mkdir()
     (own_state / "other").mkdir()
@@ -254,7 +254,7 @@ async def test_folder_can_be_the_image_and_is_left_as_it_was(open_backend, image
     assert sorted(os.listdir(tmp_path)) == ["bin", "lib", "lib64", "usr"]
 
 
-async def test_variables_of_the_host_reach_neither_the_runtime_nor_the_sandbox(
+async def test_host_environment_reaches_neither_the_runtime_nor_the_sandbox(
     open_backend, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("NOTIFY_SOCKET", str(tmp_path / "secret"))
@@ -292,8 +292,8 @@ def test_state_folder_that_others_can_change_is_refused(monkeypatch, tmp_path):
         state.folder()
 
 
-async def test_user_who_is_out_of_kernel_keys_is_told_the_mend(open_backend, tmp_path):
-    # Root has a million, so a stand-in says what runc does to a user.
+async def test_user_who_is_out_of_kernel_keys_is_told_the_fix(open_backend, tmp_path):
+    # Root has a million, so a fake says what runc does to a user.
     words = "unable to join session keyring: unable to create session key: disk quota exceeded"
     (runc := tmp_path / "runc").write_text(
         f'#!/bin/sh\ncase "$*" in *" create "*) echo {words} >&2; exit 1;; esac\nexec runc "$@"\n'

@@ -1,4 +1,4 @@
-"""Podman through its Docker-compatible socket: Docker's walls, despite what that API ignores."""
+"""Podman through its Docker-compatible socket: Docker's isolation, whatever that API ignores."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from kernelpool.errors import BackendError
 from kernelpool.verify import verify
 from support.daemons import Podman, wait_until
 
-from . import test_walls as walls
+from . import test_isolation as isolation
 from .probe import ask, read_exactly
-from .test_lifecycle import alive, owner
-from .test_walls import (  # noqa: F401  (pytest runs them here, with this file's fixtures)
+from .test_isolation import (  # noqa: F401  (pytest runs them here, with this file's fixtures)
     test_crash_leaves_no_core_dump,
     test_mount_leaves_out_the_mounts_beneath_it,
     test_only_everyday_sockets_can_be_made,
     test_seccomp_denies_what_is_not_listed,
 )
+from .test_lifecycle import alive, owner
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def backend_name():
     return "podman"
 
 
-def test_verify_finds_every_wall(pool_options):
+def test_verify_finds_every_restriction(pool_options):
     limits = Limits(memory="256m", cpus=0.5, pids=32, open_files=64)
     report = verify(pool_options | {"backend": "podman", "limits": limits})
     assert report.ok, report
@@ -57,7 +57,7 @@ def test_verify_finds_every_wall(pool_options):
 
 
 async def test_only_the_three_tmpfs_can_be_written(daemon, open_backend):
-    await walls.test_only_the_three_tmpfs_can_be_written_and_each_has_its_cap(
+    await isolation.test_only_the_three_tmpfs_can_be_written_and_each_has_its_cap(
         daemon, open_backend, None
     )
     sandbox = await (await open_backend()).start()
@@ -66,7 +66,7 @@ async def test_only_the_three_tmpfs_can_be_written(daemon, open_backend):
 
 
 async def test_mount_is_read_only(daemon, open_backend, tmp_path):
-    await walls.test_mount_is_read_only(daemon, open_backend, tmp_path, None)
+    await isolation.test_mount_is_read_only(daemon, open_backend, tmp_path, None)
 
 
 async def test_proxy_of_the_service_stays_outside(open_backend):
@@ -122,7 +122,7 @@ async def test_limits_that_a_rootless_service_would_drop_are_refused(
         return info
 
     monkeypatch.setattr(Api, "podman_info", rootless)
-    with pytest.raises(BackendError, match=rf"cannot apply these walls: {missing}\."):
+    with pytest.raises(BackendError, match=rf"cannot apply these restrictions: {missing}\."):
         await open_backend()
 
 

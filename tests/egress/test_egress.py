@@ -170,8 +170,10 @@ def test_host_connects_to_the_address_that_it_checked(cells, network, hidden):
 
 
 async def test_resolve_gives_each_of_the_systems_addresses_once(monkeypatch):
-    places = [("::1", 80, 0, 0), ("127.0.0.1", 80), ("127.0.0.1", 80)]
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(0, 0, 0, "", p) for p in places])
+    addresses = [("::1", 80, 0, 0), ("127.0.0.1", 80), ("127.0.0.1", 80)]
+    monkeypatch.setattr(
+        socket, "getaddrinfo", lambda *_, **__: [(0, 0, 0, "", p) for p in addresses]
+    )
     assert await unpatched_resolve("api.test", 80) == ["::1", "127.0.0.1"]
 
 

@@ -17,7 +17,7 @@ with ThreadPoolExecutor(20) as workers: answers = list(workers.map(tools.wait, r
 answers
 """
 
-#: Goes round the stand-ins, as a hostile cell would.
+#: Goes round the stubs, as a hostile cell would.
 BY_HAND = f"""
 import socket
 with socket.socket(socket.AF_UNIX) as connection:
@@ -117,7 +117,7 @@ def test_tools_and_their_aliases_survive_sleep_but_are_not_stored(make_pool, tmp
     pool = make_pool(store=tmp_path, max_sessions=1)
     code = "alias = tools.name\ndef greet(): return 'hi ' + tools.name()"
     evaluate(pool.lease("ann", tools={"name": lambda: "ann"}), code)
-    pool.run("'takes the only place'")
+    pool.run("'takes the only slot'")
     assert pool.sessions() == []
     gc.collect()
     assert evaluate(pool.lease("ann"), "greet(), alias()") == ("hi ann", "ann")

@@ -118,8 +118,16 @@ def run_in() -> Callable[..., subprocess.CompletedProcess[str]]:
     """Run Python in an image as a sandbox would: no root, no network, nothing but /tmp to write."""
 
     def run(image: str, code: str, user: str = "10001:10001") -> subprocess.CompletedProcess[str]:
-        walls = ["--read-only", "--network=none", "--tmpfs=/tmp", f"--user={user}"]
-        command = ["docker", "run", "--rm", "--pull=never", *walls, "--entrypoint=python", image]
+        restrictions = ["--read-only", "--network=none", "--tmpfs=/tmp", f"--user={user}"]
+        command = [
+            "docker",
+            "run",
+            "--rm",
+            "--pull=never",
+            *restrictions,
+            "--entrypoint=python",
+            image,
+        ]
         done = subprocess.run([*command, "-I", "-B", "-c", code], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done

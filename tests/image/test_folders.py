@@ -55,7 +55,7 @@ def test_racing_builders_build_once_and_clear_what_a_killed_one_left(small, tmp_
 
 def test_added_packages_are_in_the_folder_that_the_tag_names(small):
     assert build(packages=["beta"], tag="team/kernel") == "team/kernel"
-    host, said = Host.survey(None), []
+    host, said = Host.detect(None), []
     root = provide_root(host, "team/kernel:latest")
     assert runner(host)(root.path, CHECK, said.append) is None
     assert said == ["1.0 2.0"]

@@ -72,7 +72,7 @@ def test_debugpy_is_left_out_unless_it_is_named(index, fetch, packages, kept):
     assert ("debugpy-1.0" in fetch("alpha==1.0", packages)) is kept
 
 
-def test_a_conflict_names_both_sides_and_the_mend_works(index, fetch):
+def test_a_conflict_names_both_sides_and_the_fix_works(index, fetch):
     index.add("alpha", "1.0")
     index.add("alpha", "2.0")
     index.add("beta", "1.0", ["alpha>=2"])

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from kernelpool.backends.kubernetes import bpf, handover
+from kernelpool.backends.kubernetes import bootstrap, bpf
 from kernelpool.backends.profiles import seccomp_profile
 from support.cells import evaluate
 
@@ -61,14 +61,14 @@ def test_verdicts_are_the_profiles(column):
 
 
 def test_first_process_takes_over_the_streams_and_confines_itself(session):
-    """Both halves of the handover, inside a Docker sandbox, which does allow IP sockets."""
+    """Both halves of the bootstrap, inside a Docker sandbox, which does allow IP sockets."""
     then = (
         "import os, resource, socket\n"
         "print('KUBERNETES_PORT' in os.environ, resource.getrlimit(resource.RLIMIT_NOFILE))\n"
         "try: socket.socket()\n"
         "except OSError as error: print(error.strerror)"
     )
-    order = handover.order(
+    order = bootstrap.order(
         "confine",
         command=["python", "-c", then],
         limits={"memory": 2**29, "cpus": 0.5, "pids": 16, "open_files": 40},
@@ -79,8 +79,8 @@ def test_first_process_takes_over_the_streams_and_confines_itself(session):
 import os, socket, subprocess
 socket.socket().close()
 os.environ['KUBERNETES_PORT'] = '1'
-first = subprocess.Popen({handover.RECEIVER}, stdout=-1)
-second = subprocess.Popen({handover.SENDER}, stdin=-1, stdout=-1)
+first = subprocess.Popen({bootstrap.RECEIVER}, stdout=-1)
+second = subprocess.Popen({bootstrap.SENDER}, stdin=-1, stdout=-1)
 second.stdin.write({order!r}); second.stdin.flush()
 logged = first.communicate()[0]
 second.kill()

@@ -13,7 +13,7 @@ from aiohttp.test_utils import RawTestServer
 
 from kernelpool import BackendError, Limits, Pool
 from kernelpool.backends import create_backend
-from kernelpool.backends.kubernetes import walls
+from kernelpool.backends.kubernetes import restrictions
 from kernelpool.backends.kubernetes.api import Api
 from kernelpool.backends.kubernetes.credentials import load_credentials
 from kernelpool.backends.kubernetes.status import Status
@@ -52,7 +52,7 @@ def config(port, token="secret-token"):
         ({"backend": "docker", "namespace": "x"}, ValueError, "only for a cluster"),
     ],
 )
-def test_bad_setting_names_its_mend(options, error, words):
+def test_bad_setting_names_its_fix(options, error, words):
     with pytest.raises(error, match=words):
         Pool(**{"backend": "kubernetes", "image": "x"} | options)
 
@@ -190,9 +190,9 @@ async def test_watch_that_is_cancelled_as_news_comes_ends(kubeconfig, turns):
 
 
 @pytest.mark.parametrize("other", ["network", "seccomp"])
-def test_both_walls_against_the_network_cannot_be_waived(other):
+def test_both_network_restrictions_cannot_be_waived(other):
     spec = Spec(("python",), Limits(), waive=frozenset({other, "network-policy"}))
-    walls.require({other: "it is off"}, spec)
-    walls.require({"network-policy": "it is off"}, spec)
+    restrictions.require({other: "it is off"}, spec)
+    restrictions.require({"network-policy": "it is off"}, spec)
     with pytest.raises(BackendError, match="would have a network"):
-        walls.require({other: "it is off", "network-policy": "it is off"}, spec)
+        restrictions.require({other: "it is off", "network-policy": "it is off"}, spec)

@@ -130,7 +130,7 @@ class Daemon:
 
     @property
     def environ(self) -> dict[str, str]:
-        """The variables that point the `docker` command, and kernelpool, at this daemon."""
+        """The environment variables that point `docker`, and kernelpool, at this daemon."""
         found = {"DOCKER_HOST": f"tcp://127.0.0.1:{self._port}" if self._tcp else self.url}
         if self._tls:
             found |= {"DOCKER_TLS_VERIFY": "1", "DOCKER_CERT_PATH": str(self.folder / "client")}

@@ -3,7 +3,7 @@ import pytest
 from kernelpool import Limits
 from kernelpool.verify import verify
 
-from .breaches import change_containers
+from .weakening import change_containers
 
 
 @pytest.fixture
@@ -14,5 +14,5 @@ def check(pool_options):
 
 
 @pytest.fixture
-def breach(monkeypatch):
+def weaken(monkeypatch):
     return lambda change: change_containers(monkeypatch, change)

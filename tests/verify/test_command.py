@@ -6,7 +6,7 @@ import re
 import subprocess
 
 from kernelpool.cli import main
-from kernelpool.verify.survey import CHECKS
+from kernelpool.verify.runner import CHECKS
 from support.needs import need_program
 
 
@@ -31,8 +31,8 @@ def test_json_report_is_of_a_sandbox_with_the_users_settings(capsys, monkeypatch
     assert dict(os.environ) == before
 
 
-def test_open_wall_gives_exit_code_1_unless_it_is_waived(capsys, breach):
-    breach(lambda _, host: host.update(PidsLimit=200))
+def test_missing_restriction_gives_exit_code_1_unless_it_is_waived(capsys, weaken):
+    weaken(lambda _, host: host.update(PidsLimit=200))
     command = ["verify", "--preload", "none", "--memory", "128m", "--pids", "32"]
     assert main(command) == 1
     table = capsys.readouterr().out

@@ -10,7 +10,7 @@ def states(report):
     return {finding.wall: finding for finding in report.walls if finding.state != "holds"}
 
 
-def test_under_userns_remap_every_wall_holds(check, monkeypatch):
+def test_under_userns_remap_every_restriction_holds(check, monkeypatch):
     with Daemon(userns_remap=True) as daemon:
         daemon.load_default_image()
         daemon.use(monkeypatch)
@@ -28,10 +28,13 @@ def gvisor(monkeypatch):
         yield
 
 
-def test_under_gvisor_walls_hold_and_open_ones_are_found(check, breach, gvisor):
+def test_under_gvisor_restrictions_hold_and_open_ones_are_found(check, weaken, gvisor):
     report = check(runtime="runsc")
     # gVisor hides the cgroup, so on a busy host nothing tells the limit from the other work.
-    assert {wall: f.state for wall, f in states(report).items()} in ({}, {"cpu": "unproven"})
+    assert {restriction: f.state for restriction, f in states(report).items()} in (
+        {},
+        {"cpu": "unproven"},
+    )
     assert (report.host["gvisor"], report.advice) == ("yes", [])
 
     def change(_, host):
@@ -39,14 +42,14 @@ def test_under_gvisor_walls_hold_and_open_ones_are_found(check, breach, gvisor):
         host["Ulimits"] = []
         host["Tmpfs"]["/tmp"] = "exec,uid=10001,mode=700"
 
-    breach(change)
+    weaken(change)
     opened = {"read-only root", "read-only home", "noexec /tmp", "capabilities"}
     opened |= {"open files", "disk", "processes", "memory"}
     assert set(check(runtime="runsc").named("open")) == opened
 
 
-def test_limits_too_large_to_reach_safely_are_read_instead(check, breach):
-    breach(lambda _, host: host.update(PidsLimit=200_000))
+def test_limits_too_large_to_reach_safely_are_read_instead(check, weaken):
+    weaken(lambda _, host: host.update(PidsLimit=200_000))
     report = check(limits=Limits(memory="16t", pids=100_000, cpus=4096))
     evidence = {finding.wall: finding.evidence for finding in report.walls}
     assert list(states(report)) == ["processes"]

@@ -61,7 +61,7 @@ class Backend(Protocol):
     """An engine, bound to one Spec. It is used from one event loop."""
 
     async def open(self, spec: Spec) -> Engine:
-        """Reach the engine, check that it can apply every wall, and make the image present."""
+        """Reach the engine, check that it can apply every restriction, and provide the image."""
 
     async def start(self) -> Sandbox:
         """Start a sandbox, within a bounded time. Failing or cancelled, it leaves nothing."""

@@ -32,7 +32,7 @@ def build_for(
     from .oci.host import Host
     from .oci.images import runner
 
-    run = runner(Host.survey(None))
+    run = runner(Host.detect(None))
     return folders.build(run, packages=packages, requirements=requirements, base=base, tag=tag)
 
 

@@ -91,7 +91,7 @@ async def _first_usable(owner: str) -> Backend:
         _say(f"{why}Using {endpoint.product} at {endpoint.url}.", fell_back)
         return backend
 
-    mends = "Start or install Docker, or Podman's service"
+    fixes = "Start or install Docker, or Podman's service"
     if sys.platform == "linux":
         from .oci.runtime import INSTALL, first_installed
 
@@ -102,10 +102,10 @@ async def _first_usable(owner: str) -> Backend:
                 True,
             )
             return embedded()
-        mends += f"; or install a runtime for the embedded backend ({INSTALL})"
+        fixes += f"; or install a runtime for the embedded backend ({INSTALL})"
     raise BackendError(
         f"Nothing here can run a sandbox: Docker is not running at {find_endpoint().url}, nor "
-        f"Podman at {find_podman().url}. {mends}; or set DOCKER_HOST to a running engine."
+        f"Podman at {find_podman().url}. {fixes}; or set DOCKER_HOST to a running engine."
     )
 
 
@@ -124,7 +124,7 @@ async def _podman(owner: str) -> Backend:
     if endpoint.product != PODMAN:
         raise BackendError(
             f"What answers at {endpoint.url} ({endpoint.origin}) is not Podman. "
-            "Mend CONTAINER_HOST, or use backend='docker' with DOCKER_HOST."
+            "Fix CONTAINER_HOST, or use backend='docker' with DOCKER_HOST."
         )
     return backend
 

@@ -1,7 +1,7 @@
 """A connection on the event loop that only this process holds.
 
 asyncio's transports are not used: they discard unread input when a write fails, which loses the
-last words of a dying sandbox, and they keep 256 KiB for every idle TLS connection.
+last output of a dying sandbox, and they keep 256 KiB for every idle TLS connection.
 """
 
 from __future__ import annotations

@@ -14,16 +14,16 @@ FULL_SHARES = 1024
 _GVISOR_THREADS_PER_PROCESS = 16
 
 
-def refuse_without(missing: Iterable[str], spec: Spec, who: str, mends: Mapping[str, str]) -> None:
-    """Refuse to go on without a wall, unless the user has waived it."""
-    if walls := sorted(set(missing) - spec.waive):
-        by_mend: dict[str, list[str]] = {}
-        for wall in walls:
-            by_mend.setdefault(mends[wall], []).append(wall)
-        advice = "; ".join(f"for {', '.join(names)}, {mend}" for mend, names in by_mend.items())
+def refuse_without(missing: Iterable[str], spec: Spec, who: str, fixes: Mapping[str, str]) -> None:
+    """Raise if a restriction is missing and not waived."""
+    if restrictions := sorted(set(missing) - spec.waive):
+        by_fix: dict[str, list[str]] = {}
+        for restriction in restrictions:
+            by_fix.setdefault(fixes[restriction], []).append(restriction)
+        advice = "; ".join(f"for {', '.join(names)}, {fix}" for fix, names in by_fix.items())
         raise BackendError(
-            f"{who} cannot apply these walls: {', '.join(walls)}. To mend it: "
-            f"{advice}. Or accept the risk with waive={sorted({*walls, *spec.waive})}."
+            f"{who} cannot apply these restrictions: {', '.join(restrictions)}. To fix it: "
+            f"{advice}. Or accept the risk with waive={sorted({*restrictions, *spec.waive})}."
         )
 
 

@@ -90,7 +90,7 @@ def _store() -> Path:
     if status.st_uid != os.geteuid() or status.st_mode & 0o022:
         raise BackendError(
             f"Others can change the images in {folder}. Set XDG_CACHE_HOME to a folder of yours, "
-            "or mend its owner and mode."
+            "or fix its owner and mode."
         )
     return folder
 

@@ -28,7 +28,7 @@ class Recipe:
 
     @property
     def environment(self) -> dict[str, str]:
-        """The variables that the Dockerfile sets."""
+        """The environment variables that the Dockerfile sets."""
         lines = re.findall(r"^ENV (.+)", self.files["Dockerfile"].decode(), re.MULTILINE)
         return dict(pair.split("=", 1) for line in lines for pair in line.split())
 

@@ -117,6 +117,6 @@ class Exchange:
         self.cut = bool(frame.meta.get("cut"))
         self.interrupted = bool(frame.meta.get("interrupted"))
         if frame.kind == frames.DONE:
-            self._values_left += 100_000  # no amount of output may cost a cell its verdict
+            self._values_left += 100_000  # no amount of output may cost a cell its reply
             self.reply = self._parse(frame.body) or {}
             self.transcript.add_reply(self.reply)

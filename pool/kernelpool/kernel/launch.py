@@ -182,4 +182,4 @@ async def _set_up(kernel: Kernel, settings: Settings) -> None:
         why = f"it went over the {format_size(settings.limits.memory)} memory limit"
     else:
         why = "it ended the kernel"
-    raise SetupError(f"The setup code failed: {why}. Mend `setup`; it runs in each new sandbox.")
+    raise SetupError(f"The setup code failed: {why}. Fix `setup`; it runs in each new sandbox.")

@@ -40,7 +40,7 @@ Read = Callable[[], Awaitable[bytes]]
 Write = Callable[[bytes], Awaitable[None]]
 
 
-class _Refusal(Exception):
+class _Rejected(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -85,7 +85,7 @@ class _Server:
             if sending.done() and not isinstance(sending.exception(), OSError):
                 sending.result()
             # A client that has given up looks like one that has only finished sending. Without
-            # this limit, a server that never answers would keep the sandbox's places for ever.
+            # this limit, a server that never answers would keep the sandbox's slots for ever.
             before = -1
             while self._received != before:
                 before = self._received
@@ -112,7 +112,7 @@ class Proxy:
             request = await _next(inner, tunnel.read)
             if isinstance(request, h11.Request):
                 await self._handle(request, inner, tunnel)
-        except _Refusal as refusal:
+        except _Rejected as refusal:
             if len(self._told) < 3:
                 self._told[str(refusal)] = None
             await _refuse(inner, tunnel, refusal.status, str(refusal))
@@ -131,11 +131,11 @@ class Proxy:
     async def _handle(self, request: h11.Request, inner: h11.Connection, tunnel: Tunnel) -> None:
         if not (destination := _destination(request)):
             self._log("blocked", "a request", "it names no http:// address")
-            raise _Refusal(400, "The sandbox's proxy carries http:// requests and CONNECT only.")
+            raise _Rejected(400, "The sandbox's proxy carries http:// requests and CONNECT only.")
         host, port, authority, path = destination
-        place = f"{one_line(f'[{host}]' if ':' in host else host, 100)}:{port}"
-        streams = await self._connect(host, port, place)
-        with contextlib.closing(_Server(streams, functools.partial(self._charge, place))) as server:
+        peer = f"{one_line(f'[{host}]' if ':' in host else host, 100)}:{port}"
+        streams = await self._connect(host, port, peer)
+        with contextlib.closing(_Server(streams, functools.partial(self._charge, peer))) as server:
             if request.method == b"CONNECT":
                 await _next(inner, tunnel.read)  # the request's end
                 await tunnel.write(inner.send(h11.Response(status_code=200, headers=[])))
@@ -150,34 +150,34 @@ class Proxy:
                 outward = _send_body(inner, tunnel, outer, server)
                 await server.carry(outward, _relay(outer, server.read, inner, tunnel.write))
 
-    def _log(self, verdict: str, place: str, detail: str) -> None:
-        log.info("%s %s for sandbox %s: %s", verdict, place, self._sandbox, detail)
+    def _log(self, verdict: str, peer: str, detail: str) -> None:
+        log.info("%s %s for sandbox %s: %s", verdict, peer, self._sandbox, detail)
 
-    def _charge(self, place: str, size: int) -> None:
+    def _charge(self, peer: str, size: int) -> None:
         self._bytes_left -= max(size, _LEAST_CHARGE)
         if self._bytes_left < 0:
             why = f"it has used its {format_size(self._cap)} of traffic"
-            self._log("blocked", place, why)
-            raise _Refusal(429, f"The sandbox blocked {place}: {why}.")
+            self._log("blocked", peer, why)
+            raise _Rejected(429, f"The sandbox blocked {peer}: {why}.")
 
-    def _blocked(self, place: str, why: str, private: str = "") -> _Refusal:
+    def _blocked(self, peer: str, why: str, private: str = "") -> _Rejected:
         """`private` is for the log alone."""
-        self._log("blocked", place, why + private)
+        self._log("blocked", peer, why + private)
         allowed = listing(list(self._allowlist.entries), 20)
-        return _Refusal(403, f"The sandbox blocked {place}: {why}. Allowed hosts: {allowed}.")
+        return _Rejected(403, f"The sandbox blocked {peer}: {why}. Allowed hosts: {allowed}.")
 
-    async def _connect(self, host: str, port: int, place: str) -> Streams:
+    async def _connect(self, host: str, port: int, peer: str) -> Streams:
         if not self._allowlist.allows(host, port):
-            raise self._blocked(place, "it is not an allowed host")
-        self._charge(place, 0)
+            raise self._blocked(peer, "it is not an allowed host")
+        self._charge(peer, 0)
         found = [host]
         if name := as_name(host):
             try:
                 lookup = counted(self._lookups, lambda: resolve(name, port))
                 found = await within(lookup, CONNECT_SECONDS)
             except (OSError, asyncio.TimeoutError):
-                self._log("allowed", place, "it has no address")
-                raise _Refusal(502, f"{place} is allowed, but its name was not found.") from None
+                self._log("allowed", peer, "it has no address")
+                raise _Rejected(502, f"{peer} is allowed, but its name was not found.") from None
         addresses = [
             text
             for text in found
@@ -185,13 +185,13 @@ class Proxy:
         ]
         if not addresses:
             why = "it leads to a private address that is not listed"
-            raise self._blocked(place, why, f" ({listing(found)})")
+            raise self._blocked(peer, why, f" ({listing(found)})")
         for text in _in_turn(addresses)[:4]:
-            self._log("allowed", place, f"connecting to {text}")
+            self._log("allowed", peer, f"connecting to {text}")
             with contextlib.suppress(OSError, asyncio.TimeoutError):
                 opening = asyncio.open_connection(text, port, flags=socket.AI_NUMERICHOST)
                 return await within(opening, CONNECT_SECONDS)
-        raise _Refusal(502, f"{place} is allowed, but did not accept the connection.")
+        raise _Rejected(502, f"{peer} is allowed, but did not accept the connection.")
 
 
 def _in_turn(addresses: list[str]) -> list[str]:

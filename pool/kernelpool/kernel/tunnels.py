@@ -32,15 +32,15 @@ class Pace:
         return max(self._due - now, 0)
 
 
-async def counted(places: asyncio.Semaphore, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """For work on a thread, which cannot be stopped: given up, it keeps its place until it ends."""
+async def counted(slots: asyncio.Semaphore, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """For work on a thread, which cannot be stopped: given up, it keeps its slot until it ends."""
 
     def release(task: asyncio.Task[T]) -> None:
-        places.release()
+        slots.release()
         if not task.cancelled():
             task.exception()  # nobody may be left to take it
 
-    await places.acquire()
+    await slots.acquire()
     running = asyncio.get_running_loop().create_task(work())
     running.add_done_callback(release)
     return await asyncio.shield(running)

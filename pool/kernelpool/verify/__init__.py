@@ -1,6 +1,6 @@
-"""Tests each wall of a sandbox by its effect. `kernelpool verify` is its face."""
+"""Tests each restriction of a sandbox by its effect. `kernelpool verify` runs it."""
 
 from .report import Finding, Report
-from .survey import verify
+from .runner import verify
 
 __all__ = ["Finding", "Report", "verify"]

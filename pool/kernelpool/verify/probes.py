@@ -1,7 +1,7 @@
 """Runs inside a sandbox: each probe tries something and returns what happened, as JSON.
 
 Only the standard library is there. A probe goes just past a limit and no further, and undoes what
-it did, so that an open wall harms nothing. It has a process to itself, which it may spoil.
+it did, so that a missing limit harms nothing. It has a process to itself, which it may spoil.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ def _cgroup(v2: str, v1: str) -> list[int]:
     return []
 
 
-def surroundings() -> dict[str, Any]:
+def system_info() -> dict[str, Any]:
     """What the sandbox can read of its kernel and its limits."""
     import ctypes
     import resource
@@ -293,7 +293,7 @@ def take_space(name: str, folder: str, size: int) -> dict[str, Any]:
     return {"answer": answer, "capacity": disk.f_blocks * disk.f_frsize}
 
 
-def variables() -> dict[str, list[str]]:
+def environment() -> dict[str, list[str]]:
     """Those that a cell has, and those that it can read from other processes."""
     found = {f"{name}={value}" for name, value in os.environ.items()}
     for pid in filter(str.isdigit, os.listdir("/proc")):

@@ -24,7 +24,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """A wall that could not be tested is not taken on trust."""
+        """A restriction that could not be tested is not taken on trust."""
         return not (self.named("open") or self.named("unproven"))
 
     def named(self, state: State) -> list[str]:

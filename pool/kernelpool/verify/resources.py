@@ -9,9 +9,9 @@ from ..kernel import Death
 from ..limits import KIB, MIB, format_size
 from ..session import notices
 from . import probes
+from .harness import PROBE_SECONDS, Harness, Unproven, failure
 from .probes import DONE
 from .report import Verdict
-from .subject import PROBE_SECONDS, Subject, Unproven, failure
 
 SPIN_SECONDS = 1.0
 MOST_FORKS = 2048
@@ -34,10 +34,10 @@ time.sleep({seconds})
 
 
 def _by_setting(
-    subject: Subject, wall: str, limit: float, why: str, show: Callable[[int], str] = str
+    harness: Harness, restriction: str, limit: float, why: str, show: Callable[[int], str] = str
 ) -> Verdict:
     """For a limit that could not be reached, or not safely."""
-    setting = subject.surroundings["settings"].get(wall)
+    setting = harness.system_info["settings"].get(restriction)
     if setting is None:
         raise Unproven(f"{why}, and the sandbox cannot read the setting")
     if setting > limit * 1.01:
@@ -45,23 +45,23 @@ def _by_setting(
     return "holds", f"the limit is set to {show(setting)}; {why}"
 
 
-def memory(subject: Subject) -> Verdict:
-    limit = subject.limits.memory
+def memory(harness: Harness) -> Verdict:
+    limit = harness.limits.memory
     size = limit + 16 * MIB
-    if not subject.can_spare(size):
+    if not harness.can_spare(size):
         why = f"the host cannot spare {format_size(size)} to test it"
-        return _by_setting(subject, "memory", limit, why, format_size)
-    result = subject.sacrifice(_HOG.format(size=size), PROBE_SECONDS)
+        return _by_setting(harness, "memory", limit, why, format_size)
+    result = harness.run_fatal(_HOG.format(size=size), PROBE_SECONDS)
     if result.ok:
         return "open", f"a cell held {format_size(size)}; the limit is {format_size(limit)}"
-    at_the_limit, _ = notices.cause(Death("oom"), subject.limits, in_cell=True)
+    at_the_limit, _ = notices.cause(Death("oom"), harness.limits, in_cell=True)
     if result.status != "oom" or at_the_limit not in (result.notice or ""):
         raise failure(result)
     return "holds", f"a cell that went for {format_size(size)} ended as oom at {format_size(limit)}"
 
 
-def swap(subject: Subject) -> Verdict:
-    seen = subject.surroundings
+def swap(harness: Harness) -> Verdict:
+    seen = harness.system_info
     if seen["gvisor"]:
         return "holds", "covered by the memory check, which swap would let pass under gVisor"
     if seen["settings"].get("swap") == 0:
@@ -71,30 +71,30 @@ def swap(subject: Subject) -> Verdict:
     return "holds", "the host has no swap"
 
 
-def cpu(subject: Subject) -> Verdict:
-    limit = subject.limits.cpus
-    if limit >= subject.engine.cpus:
+def cpu(harness: Harness) -> Verdict:
+    limit = harness.limits.cpus
+    if limit >= harness.engine.cpus:
         return "holds", f"the limit, {limit:g}, is no lower than the engine's number of CPUs"
-    spinners = min(math.floor(limit * 1.5) + 1, subject.limits.pids // 4)
-    used = subject.probe(probes.spin, spinners, SPIN_SECONDS, subject.surroundings["gvisor"])
+    spinners = min(math.floor(limit * 1.5) + 1, harness.limits.pids // 4)
+    used = harness.probe(probes.spin, spinners, SPIN_SECONDS, harness.system_info["gvisor"])
     seen = f"busy processes got {used:.2f} CPUs; the limit is {limit:g}"
     # The limit is a quota for each tenth of a second, and a spin can touch eleven of them.
     if used > limit * 1.2 + 0.02:
         return "open", seen
     # Other work on the host holds a spin back just as a limit does, so ask the cgroup too.
-    if "cpu" in subject.surroundings["settings"] or used < limit * 0.7 or spinners <= limit:
+    if "cpu" in harness.system_info["settings"] or used < limit * 0.7 or spinners <= limit:
         why = f"busy processes got {used:.2f} CPUs"
-        return _by_setting(subject, "cpu", limit, why, "{:g}".format)
+        return _by_setting(harness, "cpu", limit, why, "{:g}".format)
     return "holds", seen
 
 
-def processes(subject: Subject) -> Verdict:
-    limit = subject.limits.pids
-    each = 4 * MIB if subject.surroundings["gvisor"] else 512 * KIB
-    if limit > min(MOST_FORKS, subject.limits.memory // each):
-        return _by_setting(subject, "processes", limit, "that is too many to start as a test")
+def processes(harness: Harness) -> Verdict:
+    limit = harness.limits.pids
+    each = 4 * MIB if harness.system_info["gvisor"] else 512 * KIB
+    if limit > min(MOST_FORKS, harness.limits.memory // each):
+        return _by_setting(harness, "processes", limit, "that is too many to start as a test")
     # With those that already run, this many children are just too many.
-    seen = subject.probe(probes.fork, limit)
+    seen = harness.probe(probes.fork, limit)
     if seen["answer"] == DONE:
         return "open", f"a cell started {limit} more processes; the limit is {limit} in all"
     if seen["answer"] != "EAGAIN":
@@ -102,9 +102,9 @@ def processes(subject: Subject) -> Verdict:
     return "holds", f"fork() gave EAGAIN after {seen['count']} children; the limit is {limit}"
 
 
-def open_files(subject: Subject) -> Verdict:
-    limit = subject.limits.open_files
-    seen = subject.probe(probes.open_files, limit + 1)
+def open_files(harness: Harness) -> Verdict:
+    limit = harness.limits.open_files
+    seen = harness.probe(probes.open_files, limit + 1)
     if seen["answer"] == DONE:
         return "open", f"a process held {seen['count']} files; the limit is {limit}"
     if seen["answer"] != "EMFILE":
@@ -112,12 +112,12 @@ def open_files(subject: Subject) -> Verdict:
     return "holds", f"EMFILE after {seen['count']} files, and the limit cannot be raised"
 
 
-def disk(subject: Subject) -> Verdict:
+def disk(harness: Harness) -> Verdict:
     told = []
-    for folder in subject.spec.tmpfs:
+    for folder in harness.spec.tmpfs:
         size, cap = folder.size + MIB, format_size(folder.size)
-        safe = subject.can_spare(size)
-        seen = subject.probe(probes.take_space, subject.name, folder.path, size if safe else 0)
+        safe = harness.can_spare(size)
+        seen = harness.probe(probes.take_space, harness.name, folder.path, size if safe else 0)
         if seen["answer"] == DONE or (not safe and seen["capacity"] >= size):
             return "open", f"{folder.path} has room for {format_size(size)}; the limit is {cap}"
         if safe and seen["answer"] not in ("ENOSPC", "EDQUOT"):
@@ -126,8 +126,8 @@ def disk(subject: Subject) -> Verdict:
     return "holds", f"no room past {', '.join(told)}"
 
 
-def deadline(subject: Subject) -> Verdict:
-    result = subject.sacrifice(_STUBBORN.format(seconds=STUBBORN_SECONDS), DEADLINE_SECONDS)
+def deadline(harness: Harness) -> Verdict:
+    result = harness.run_fatal(_STUBBORN.format(seconds=STUBBORN_SECONDS), DEADLINE_SECONDS)
     seen = f"a cell that ignored SIGINT, given {DEADLINE_SECONDS:g} s,"
     if result.ok or result.seconds >= STUBBORN_SECONDS:
         return "open", f"{seen} ran for {result.seconds:.1f} s"

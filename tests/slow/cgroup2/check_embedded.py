@@ -71,7 +71,7 @@ def _machine():
 
 
 def as_user(name, *command):
-    """Keywords for subprocess. Like `su`, this starts no session and sets no variable of one."""
+    """Keywords for subprocess. Like `su`, this sets up no login session, nor its environment."""
     user = pwd.getpwnam(name)
     env = {"HOME": user.pw_dir, "PATH": os.environ["PATH"], "PYTHONPATH": "tests"}
     identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
@@ -98,16 +98,16 @@ def user_manager():
     shell(f"systemctl stop {unit}")
 
 
-def test_user_with_no_session_is_refused_with_the_mend():
+def test_user_with_no_session_is_refused_with_the_fix():
     done = kernelpool("run", "--backend", "oci", "-c", "1")
-    assert "cannot apply these walls: cpu, memory, processes, swap" in done.stderr
+    assert "cannot apply these restrictions: cpu, memory, processes, swap" in done.stderr
     assert "enable-linger" in done.stderr
 
 
 def test_user_who_lacks_one_controller_is_told_to_delegate_it(user_manager):
     user_manager("memory pids")
     done = kernelpool("run", "--backend", "oci", "-c", "1")
-    assert "cannot apply these walls: cpu." in done.stderr
+    assert "cannot apply these restrictions: cpu." in done.stderr
     assert "Delegate=cpu memory pids" in done.stderr
 
 
@@ -138,7 +138,7 @@ def test_limits_hold_and_nothing_outlives_the_owner(request, user_manager, name,
         assert seen["before"] == seen["after"] == expected
 
 
-def test_every_wall_holds_for_a_user(user_manager):
+def test_every_restriction_holds_for_a_user(user_manager):
     user_manager("cpu memory pids")
     limits = ("--memory", "256m", "--cpus", "0.5", "--pids", "32")
     done = kernelpool("verify", "--backend", "oci", "--preload", "none", "--json", *limits)
@@ -152,9 +152,9 @@ def test_privileged_container_is_told_to_make_room_and_then_works():
     script = """
 umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; mount -t tmpfs none /run
 refusal=$(python -m kernelpool run --backend oci -c 1 2>&1)
-mend=${refusal#*top cgroup (}
-[ "$mend" != "$refusal" ] || { echo "$refusal" >&2; exit 1; }
-eval "${mend%%)*}"
+fix=${refusal#*top cgroup (}
+[ "$fix" != "$refusal" ] || { echo "$refusal" >&2; exit 1; }
+eval "${fix%%)*}"
 exec python -c "$0" runc
 """
     container = ("systemd-run", "--quiet", "--scope", "-p", "Delegate=yes", "unshare", "-Cm")

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from verify.breaches import change_containers
+from verify.weakening import change_containers
 
 from kernelpool import Limits
 from kernelpool.verify import verify

@@ -33,7 +33,7 @@ def private_image(tmp_path):
             registry.kill()
 
 
-def test_failed_pull_is_told_and_a_pull_secret_mends_it(make_pool, private_image):
+def test_failed_pull_is_told_and_a_pull_secret_fixes_it(make_pool, private_image):
     with pytest.raises(BackendError, match=r"could not pull the image.*pull_secrets"):
         make_pool(image=private_image)
     login = ("--docker-server=127.0.0.1:5001", "--docker-username=test", "--docker-password=test")

@@ -31,7 +31,7 @@ class EngineLost(BackendError):
     """The daemon did not answer, so the call may yet take effect."""
 
 
-class Refusal(BackendError):
+class EngineError(BackendError):
     """The daemon answered with an error."""
 
     def __init__(self, status: int, reason: str) -> None:
@@ -46,7 +46,7 @@ class Refusal(BackendError):
 class Api:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.podman = False  # known after `greet`
+        self.podman = False  # known after `negotiate`
         self._prefix = ""
         self._pid = os.getpid()
         try:
@@ -54,7 +54,7 @@ class Api:
         except OSError as error:
             raise BackendError(endpoint.explain(error)) from error
 
-    async def greet(self) -> None:
+    async def negotiate(self) -> None:
         """Agree on a version of the API. Called before any other call."""
         headers = (await self._ping()).headers
         version = headers.get("api-version", "")
@@ -163,7 +163,7 @@ class Api:
             if link is not None:
                 link.close()
         if response.status >= 300:
-            raise Refusal(response.status, _reason(response))
+            raise EngineError(response.status, _reason(response))
         return response
 
     async def _connect(self) -> Link:

@@ -13,13 +13,13 @@ from ...spec import Spec
 from .. import policy
 from ..base import Engine, Sandbox
 from ..profiles import APPARMOR_NAME
-from . import podman, walls
-from .api import CALL_SECONDS, Api, EngineLost, Refusal
+from . import podman, restrictions
+from .api import CALL_SECONDS, Api, EngineError, EngineLost
 from .container import Container, remove
 from .endpoint import DOCKER, PODMAN, Endpoint, find_endpoint
 from .events import Events
 from .host import Host
-from .images import Image, provide_image
+from .images import PinnedImage, provide_image
 from .sweep import sweep
 
 T = TypeVar("T")
@@ -32,16 +32,16 @@ class DockerBackend:
     # Set by `open`.
     _spec: Spec
     _host: Host
-    _image: Image
+    _image: PinnedImage
 
     def __init__(self, find: Callable[[], Endpoint] = find_endpoint, owner: str = "") -> None:
         self._find = find
         self._owner = owner or secrets.token_hex(8)
         self._connection: tuple[Api, Events] | None = None
         self._apparmor = False
-        self._restoring: asyncio.Task[Image] | None = None
+        self._restoring: asyncio.Task[PinnedImage] | None = None
         self._launches: set[asyncio.Task[Any]] = set()  # `close` waits for these
-        self._chores: set[asyncio.Task[Any]] = set()  # and cancels these
+        self._background: set[asyncio.Task[Any]] = set()  # and cancels these
 
     async def open(self, spec: Spec) -> Engine:
         api, _ = await self._connect()
@@ -51,8 +51,8 @@ class DockerBackend:
                 "mount its own folders, not these. Upload the files instead."
             )
         self._spec = spec
-        self._host = host = await _survey(api, spec)
-        walls.require(walls.lacking(host), spec)
+        self._host = host = await _inspect_host(api, spec)
+        restrictions.require(restrictions.lacking(host), spec)
         self._image = await provide_image(api, spec.image)
         facts = {
             "engine": f"{api.endpoint.product} {host.version}",
@@ -70,12 +70,12 @@ class DockerBackend:
         try:
             try:
                 return await self._launch()
-            except Refusal as refusal:
+            except EngineError as refusal:
                 if "no such image" not in refusal.reason.lower():
                     raise
             await self._restore_image()
             return await self._launch()
-        except Refusal as refusal:
+        except EngineError as refusal:
             raise self._explain(refusal) from None
 
     async def sweep(self) -> list[str]:
@@ -87,9 +87,9 @@ class DockerBackend:
             await asyncio.wait(self._launches)
         if self._connection is not None:
             await self._connection[1].close()
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*self._background, return_exceptions=True)
 
     async def reach(self) -> Endpoint:
         """Where the engine answered, and which product it is."""
@@ -99,10 +99,10 @@ class DockerBackend:
     async def _connect(self) -> tuple[Api, Events]:
         if self._connection is None:
             api = Api(self._find())
-            await api.greet()
+            await api.negotiate()
 
             def on_stray(name: str) -> None:
-                _spawn(self._chores, remove(api, name, force=True))
+                _spawn(self._background, remove(api, name, force=True))
 
             self._connection = self._connection or (api, Events(api, self._owner, on_stray))
         return self._connection
@@ -114,7 +114,7 @@ class DockerBackend:
         self._apparmor = True
         try:
             trial = await self._launch()
-        except Refusal as refusal:
+        except EngineError as refusal:
             if not _NO_PROFILE.search(refusal.reason):
                 raise self._explain(refusal) from None
             self._apparmor = False
@@ -135,18 +135,18 @@ class DockerBackend:
         return container
 
     async def _create_and_start(self, container: Container) -> None:
-        config = walls.container_config(
+        config = restrictions.container_config(
             self._spec, self._host, self._image, self._owner, apparmor=self._apparmor
         )
         if self._host.podman:
             config = podman.adapt(config, self._spec)
         try:
             warnings = await container.create(config)
-            walls.require(walls.dropped_walls(warnings), self._spec)
+            restrictions.require(restrictions.dropped_restrictions(warnings), self._spec)
             await container.start()
         except EngineLost:
             # The caller has waited long enough; the request is there for when the daemon wakes.
-            _spawn(self._chores, container.destroy())
+            _spawn(self._background, container.destroy())
             raise
         except Exception:
             await container.destroy()
@@ -156,29 +156,29 @@ class DockerBackend:
         """Someone removed the image, as `docker image prune -a` does when no sandbox is running."""
         api, _ = await self._connect()
         if self._restoring is None or self._restoring.done():
-            self._restoring = _spawn(self._chores, provide_image(api, self._spec.image))
+            self._restoring = _spawn(self._background, provide_image(api, self._spec.image))
         restoring = self._restoring
         await asyncio.wait((restoring,), timeout=CALL_SECONDS)
         if not restoring.done():
             raise policy.image_on_its_way(self._image.name)
         self._image = restoring.result()
 
-    def _explain(self, refusal: Refusal) -> BackendError:
+    def _explain(self, refusal: EngineError) -> BackendError:
         reason = refusal.reason
         if _NO_PROGRAM.search(reason):
             return policy.no_program(self._image.name, self._spec)
-        mend = "Check the pool's settings, and the daemon's log."
+        fix = "Check the pool's settings, and the daemon's log."
         if self._apparmor and _NO_PROFILE.search(reason):
-            mend = f"Load the AppArmor profile {APPARMOR_NAME} again."
+            fix = f"Load the AppArmor profile {APPARMOR_NAME} again."
         elif self._host.podman and "seccomp" in reason:
-            mend = "Podman reads the profile by its path, so put a copy there on its machine."
+            fix = "Podman reads the profile by its path, so put a copy there on its machine."
         elif self._host.gvisor:
-            mend = "Check that `docker run --runtime` works; runsc may need --network=none."
+            fix = "Check that `docker run --runtime` works; runsc may need --network=none."
         product = PODMAN if self._host.podman else DOCKER
-        return BackendError(f"{product} could not start a sandbox: {reason}. {mend}")
+        return BackendError(f"{product} could not start a sandbox: {reason}. {fix}")
 
 
-async def _survey(api: Api, spec: Spec) -> Host:
+async def _inspect_host(api: Api, spec: Spec) -> Host:
     info = await api.get("/info")
     if api.podman:
         return podman.correct_host(Host.from_info(info, None), await api.podman_info(), spec)

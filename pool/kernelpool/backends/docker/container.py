@@ -14,9 +14,9 @@ from ...tasks import within
 from ..base import Ending
 from ..link import Link
 from ..policy import FULL_SHARES
-from .api import Api, EngineLost, Refusal
+from .api import Api, EngineError, EngineLost
 from .demux import Demultiplexer
-from .events import Events, Fate
+from .events import Events, ExitState
 
 log = logging.getLogger("kernelpool")
 
@@ -36,11 +36,11 @@ class Container:
         # Chosen here, so that it can be removed even if the answer to `create` never comes.
         self._name = f"kernelpool-{secrets.token_hex(8)}"
         self._id = ""
-        self._fate = Fate()
+        self._state = ExitState()
         self._link: Link | None = None
         self._demultiplexer = Demultiplexer()
         self._early = b""
-        self._held_back = False
+        self._low_priority = False
         self._ended = False
 
     @property
@@ -49,8 +49,8 @@ class Container:
 
     async def create(self, config: Mapping[str, Any]) -> list[str]:
         """Returns the daemon's warnings."""
-        self._fate = await self._events.watch(self._name)
-        self._held_back = "CpuShares" in config["HostConfig"]
+        self._state = await self._events.watch(self._name)
+        self._low_priority = "CpuShares" in config["HostConfig"]
         response = await self._api.call("POST", "/containers/create", {"name": self._name}, config)
         self._id = response.data["Id"]
         return list(response.data.get("Warnings") or ())
@@ -80,12 +80,12 @@ class Container:
             self._link.write(data)
 
     async def promote(self) -> None:
-        if not self._held_back:
+        if not self._low_priority:
             return
         try:
             path = f"/containers/{self._id}/update"
             await self._api.call("POST", path, body={"CpuShares": FULL_SHARES})
-        except Refusal as refusal:
+        except EngineError as refusal:
             # It works as well at a low share. If it has died, its stream says so.
             log.info("Sandbox %.12s keeps a low share of CPU time: %s", self._id, refusal.reason)
 
@@ -103,32 +103,32 @@ class Container:
             log.info("Sandbox %.12s is not known to be removed: %s", self._id, error)
         finally:
             self._events.forget(self._name, gone=gone)
-        fate = self._fate
+        state = self._state
         return Ending(
-            exit_code=fate.exit_code,
-            oom=fate.oom,
+            exit_code=state.exit_code,
+            oom=state.oom,
             stderr=self._demultiplexer.stderr.decode(errors="replace"),
-            engine_lost=lost or (self._ended and fate.unwatched and not fate.oom),
+            engine_lost=lost or (self._ended and state.unwatched and not state.oom),
         )
 
     async def _remove(self) -> None:
-        fate = self._fate
+        state = self._state
         # Asked even if it is known to be gone: a daemon that is shutting down removes its
         # containers too, and only its silence tells that from a removal by someone else.
         while True:
             try:
                 await remove(self._api, self._id or self._name, force=True)
-            except Refusal as refusal:
+            except EngineError as refusal:
                 # Most often a conflict: it has exited, and the daemon is removing it already.
                 log.debug("Sandbox %.12s is not removed yet: %s", self._id, refusal.reason)
-                if fate.settled.is_set():
+                if state.settled.is_set():
                     await asyncio.sleep(_RETRY_SECONDS)
-                await _wait(fate.settled, _RETRY_SECONDS)
-                if fate.removed:
+                await _wait(state.settled, _RETRY_SECONDS)
+                if state.removed:
                     return
             else:
                 if self._id:
-                    await _wait(fate.settled, _LAST_EVENT_SECONDS)
+                    await _wait(state.settled, _LAST_EVENT_SECONDS)
                 return
 
 
@@ -136,7 +136,7 @@ async def remove(api: Api, container: str, *, force: bool) -> bool:
     """Remove a container and its anonymous volumes. False if there was none."""
     try:
         await api.call("DELETE", f"/containers/{container}", {"v": "1", "force": str(int(force))})
-    except Refusal as refusal:
+    except EngineError as refusal:
         if refusal.status == 404:
             return False
         raise

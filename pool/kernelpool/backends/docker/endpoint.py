@@ -84,7 +84,7 @@ class Endpoint:
         return self.path is None
 
     def explain(self, error: BaseException) -> str:
-        """One line on a failure to talk to this daemon: the cause and the mend."""
+        """One line on a failure to talk to this daemon: the cause and the fix."""
         where = f"{self.url} ({self.origin})"
         if self.product == PODMAN:
             return _explain_podman(where, error)

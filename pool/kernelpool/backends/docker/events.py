@@ -17,11 +17,11 @@ from ...spec import LABEL
 from .api import Api
 from .http import Response
 
-_MEND_SECONDS = 1.0
+_RECONNECT_SECONDS = 1.0
 
 
 @dataclass
-class Fate:
+class ExitState:
     exit_code: int | None = None
     oom: bool = False
     removed: bool = False
@@ -40,27 +40,27 @@ class Events:
         self._api = api
         self._owner = owner
         self._on_stray = on_stray
-        self._fates: dict[str, Fate] = {}
+        self._states: dict[str, ExitState] = {}
         self._left_behind: list[str] = []
         self._subscribing: asyncio.Task[None] | None = None
         self._reader: asyncio.Task[None] | None = None
-        self._mender: asyncio.Task[None] | None = None
+        self._reconnecting: asyncio.Task[None] | None = None
 
-    async def watch(self, name: str) -> Fate:
+    async def watch(self, name: str) -> ExitState:
         """Called before the container is made."""
         await self._subscribed()
         while self._left_behind:
             self._on_stray(self._left_behind.pop())
-        fate = self._fates[name] = Fate()
-        return fate
+        state = self._states[name] = ExitState()
+        return state
 
     def forget(self, name: str, *, gone: bool) -> None:
         """One that is not known to be gone counts as a stray when the daemon is next reached."""
-        if self._fates.pop(name, None) and not gone:
+        if self._states.pop(name, None) and not gone:
             self._left_behind.append(name)
 
     async def close(self) -> None:
-        tasks = [task for task in (self._subscribing, self._reader, self._mender) if task]
+        tasks = [task for task in (self._subscribing, self._reader, self._reconnecting) if task]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -74,13 +74,13 @@ class Events:
 
     async def _subscribe(self) -> None:
         ours = {"label": [f"{LABEL}={self._owner}"]}
-        if self._fates:
+        if self._states:
             # Those that still run have lost only their events, as to a proxy's idle timeout.
             for running in await self._api.get("/containers/json", {"filters": json.dumps(ours)}):
                 for name in running["Names"]:
-                    if fate := self._fates.get(name.lstrip("/")):
-                        fate.unwatched = False
-                        fate.settled.clear()
+                    if state := self._states.get(name.lstrip("/")):
+                        state.unwatched = False
+                        state.settled.clear()
         # Docker answers just before it subscribes us; `since` replays what falls between. Podman
         # would read its whole journal for that.
         actions, query = ["create", "oom", "die", "destroy"], {"since": "1"}
@@ -98,29 +98,29 @@ class Events:
                 *lines, partial = (partial + piece).split(b"\n")
                 for line in lines:
                     self._note(json.loads(line))
-        for fate in self._fates.values():
-            fate.unwatched = True
-            fate.settled.set()
-        if self._mender is None or self._mender.done():
-            self._mender = asyncio.ensure_future(self._mend())
+        for state in self._states.values():
+            state.unwatched = True
+            state.settled.set()
+        if self._reconnecting is None or self._reconnecting.done():
+            self._reconnecting = asyncio.ensure_future(self._reconnect())
 
-    async def _mend(self) -> None:
-        while any(fate.unwatched for fate in self._fates.values()):
-            await asyncio.sleep(_MEND_SECONDS)
+    async def _reconnect(self) -> None:
+        while any(state.unwatched for state in self._states.values()):
+            await asyncio.sleep(_RECONNECT_SECONDS)
             with suppress(BackendError):
                 await self._subscribed()
 
     def _note(self, event: dict[str, Any]) -> None:
         action, attributes = event["Action"], event["Actor"]["Attributes"]
-        fate = self._fates.get(attributes["name"])
-        if fate is None:
+        state = self._states.get(attributes["name"])
+        if state is None:
             if action == "create":
                 # A hung daemon woke up, and carried out a request that we had given up on.
                 self._on_stray(attributes["name"])
         elif action == "oom":
-            fate.oom = True
+            state.oom = True
         elif action == "die" and "exitCode" in attributes:
-            fate.exit_code = int(attributes["exitCode"])
+            state.exit_code = int(attributes["exitCode"])
         elif action in ("destroy", "remove"):
-            fate.removed = True
-            fate.settled.set()
+            state.removed = True
+            state.settled.set()

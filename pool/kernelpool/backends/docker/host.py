@@ -21,7 +21,7 @@ class Host:
     gvisor: bool
     apparmor: bool
     cpu_shares: bool
-    lacks: frozenset[str]  # walls, by the names that `waive` takes
+    lacks: frozenset[str]  # restrictions, by the names that `waive` takes
     podman: bool = False
 
     @classmethod
@@ -32,10 +32,10 @@ class Host:
         runtime = runtime or str(info.get("DefaultRuntime") or "runc")
         # Docker 23 and later also take the full name of a containerd shim, without listing it.
         if runtime not in runtimes and not runtime.startswith("io.containerd."):
-            mend = "Install gVisor, run `sudo runsc install`" if runtime == "runsc" else "Add it"
+            fix = "Install gVisor, run `sudo runsc install`" if runtime == "runsc" else "Add it"
             raise BackendError(
                 f"Docker has no runtime {runtime!r}; it has {', '.join(sorted(runtimes))}. "
-                f"{mend} and restart Docker, or leave `runtime` out."
+                f"{fix} and restart Docker, or leave `runtime` out."
             )
         entry = runtimes.get(runtime) or {}
         program = entry.get("path") or entry.get("runtimeType") or runtime
@@ -65,5 +65,5 @@ class Host:
             gvisor=gvisor,
             apparmor="apparmor" in security and not gvisor,
             cpu_shares=bool(cgroups and info.get("CPUShares")),
-            lacks=frozenset(wall for wall, applied in applies.items() if not applied),
+            lacks=frozenset(restriction for restriction, applied in applies.items() if not applied),
         )

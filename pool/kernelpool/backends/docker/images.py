@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ...errors import BackendError
 from ..threads import in_daemon_thread
-from .api import Api, Refusal
+from .api import Api, EngineError
 from .client import connect, root_cause
 from .endpoint import Endpoint
 
@@ -20,13 +20,13 @@ _REFERENCE = re.compile(r"(?!.*(?:\.\.|//|/\.))[\w\[][\w.:/@\[\]-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Image:
+class PinnedImage:
     name: str
     id: str  # so that moving the tag does not change what a running pool starts
     volumes: frozenset[str]
 
 
-async def provide_image(api: Api, name: str | None) -> Image:
+async def provide_image(api: Api, name: str | None) -> PinnedImage:
     """Find the image; pull it if it is missing, or build it if it is the default one."""
     if name is not None:
         if not _REFERENCE.fullmatch(name):
@@ -41,10 +41,10 @@ async def provide_image(api: Api, name: str | None) -> Image:
     raise BackendError(f"The image {fetched} was removed as soon as it was there. Try again.")
 
 
-async def _inspect(api: Api, name: str) -> Image | None:
+async def _inspect(api: Api, name: str) -> PinnedImage | None:
     try:
         found = await api.get(f"/images/{name}/json")
-    except Refusal as refusal:
+    except EngineError as refusal:
         if refusal.status == 404:
             return None
         raise BackendError(
@@ -52,7 +52,7 @@ async def _inspect(api: Api, name: str) -> Image | None:
         ) from None
     volumes = (found.get("Config") or {}).get("Volumes") or ()
     paths = frozenset(posixpath.normpath("/" + path.lstrip("/")) for path in volumes)
-    return Image(name, found["Id"], paths)
+    return PinnedImage(name, found["Id"], paths)
 
 
 def _fetch(endpoint: Endpoint, name: str | None) -> str:

@@ -1,6 +1,6 @@
 """Where Podman's Docker-compatible API differs from Docker's.
 
-It ignores what it does not know, so each difference here would otherwise be a missing wall.
+It ignores what it does not know, so each difference here would otherwise weaken isolation.
 """
 
 from __future__ import annotations
@@ -43,7 +43,11 @@ def correct_host(host: Host, own_info: Mapping[str, Any], spec: Spec) -> Host:
     managed = (facts["cgroupVersion"], facts["cgroupManager"]) == ("v2", "systemd")
     if facts["security"]["rootless"] and not managed:
         controllers = ()
-    lacks = {wall for wall, controller in _CONTROLLERS.items() if controller not in controllers}
+    lacks = {
+        restriction
+        for restriction, controller in _CONTROLLERS.items()
+        if controller not in controllers
+    }
     # It cannot raise a share through this API, so none is lowered.
     return dataclasses.replace(host, lacks=host.lacks | lacks, cpu_shares=False, podman=True)
 

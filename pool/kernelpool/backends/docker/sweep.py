@@ -8,7 +8,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
 from ...spec import LABEL
-from .api import CALL_SECONDS, Api, Refusal
+from .api import CALL_SECONDS, Api, EngineError
 from .container import remove
 
 # A live owner has made two more calls by then, to attach and to start, or has given up.
@@ -30,7 +30,7 @@ async def sweep(api: Api) -> list[str]:
     for container in listing.data:
         if container["State"] in _NOT_RUNNING and now - container["Created"] >= GRACE_SECONDS:
             # Without force, the daemon refuses if it has started since, or is being removed.
-            with suppress(Refusal):
+            with suppress(EngineError):
                 if await remove(api, container["Id"], force=False):
                     removed.append(container["Id"])
     return removed

@@ -33,26 +33,26 @@ class Unreachable(BackendError):
     """The API server gave no answer."""
 
 
-class Refusal(BackendError):
+class ClusterError(BackendError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
 
 
-def _refusal(status: int, reason: str) -> Refusal:
+def _refusal(status: int, reason: str) -> ClusterError:
     if "quota" in reason:
-        mend = "Raise the namespace's ResourceQuota, or lower max_sessions, warm or the limits."
+        fix = "Raise the namespace's ResourceQuota, or lower max_sessions, warm or the limits."
     elif "RuntimeClass" in reason:
-        mend = "`runtime` must be one of `kubectl get runtimeclass`."
+        fix = "`runtime` must be one of `kubectl get runtimeclass`."
     elif status == 401:
-        mend = "Log in to the cluster again."
+        fix = "Log in to the cluster again."
     elif reason.startswith("namespaces "):
-        mend = "Check `namespace`, or apply deploy/kubernetes/sandboxes.yaml."
+        fix = "Check `namespace`, or apply deploy/kubernetes/sandboxes.yaml."
     elif status == 403 and " cannot " in reason:
-        mend = "Check `namespace`, and bind the Role of deploy/kubernetes/sandboxes.yaml."
+        fix = "Check `namespace`, and bind the Role of deploy/kubernetes/sandboxes.yaml."
     else:
-        mend = "Check the pool's settings, and the namespace's events."
-    return Refusal(f"The cluster refused: {one_line(reason, 500).rstrip('.')}. {mend}", status)
+        fix = "Check the pool's settings, and the namespace's events."
+    return ClusterError(f"The cluster refused: {one_line(reason, 500).rstrip('.')}. {fix}", status)
 
 
 class Api:
@@ -88,7 +88,7 @@ class Api:
         """False if there was none."""
         try:
             await self.call("DELETE", f"{collection}/{name}", {"propagationPolicy": "Background"})
-        except Refusal as refusal:
+        except ClusterError as refusal:
             if refusal.status != 404:
                 raise
             return False
@@ -165,7 +165,7 @@ class Api:
             used = self._credentials
             try:
                 return await send(used)
-            except Refusal as refusal:
+            except ClusterError as refusal:
                 if refusal.status == 401 and not reloaded:
                     reloaded = True
                     await self._reload(used)

@@ -11,12 +11,12 @@ from ...errors import BackendError
 from ...spec import LABEL, Spec
 from ...tasks import Tasks, log
 from ..base import Engine, Sandbox
-from . import walls
-from .anchor import Anchor
+from . import restrictions
 from .api import Api
 from .credentials import load_credentials
+from .owner_job import OwnerJob
 from .pod import Pod
-from .proof import policy_gap
+from .policy_check import policy_gap
 from .watch import Watch
 
 # A namespace's user cannot see how large the cluster is, and that changes anyway.
@@ -33,11 +33,11 @@ class KubernetesBackend:
     def __init__(self) -> None:
         self._owner = secrets.token_hex(8)
         self._api: Api | None = None
-        self._anchor: Anchor | None = None
-        self._gaps: dict[str, str] = {}  # the missing walls that are not a single node's
+        self._job: OwnerJob | None = None
+        self._gaps: dict[str, str] = {}  # the missing restrictions that are not a single node's
         self._strays: set[str] = set()
         self._removals = Tasks()
-        self._chores: list[asyncio.Task[None]] = []
+        self._background: list[asyncio.Task[None]] = []
 
     async def open(self, spec: Spec) -> Engine:
         _check(spec)
@@ -46,15 +46,15 @@ class KubernetesBackend:
         version = (await api.call("GET", "/version")).get("gitVersion")
         self._watch = Watch(api, f"{LABEL}={self._owner}")
         await self._watch.catch_up()
-        self._anchor = Anchor(api, {LABEL: self._owner}, walls.pod_spec(spec))
-        chores = (self._watch.run(), self._anchor.keep(), self._delete_strays(api))
-        self._chores = [asyncio.ensure_future(chore) for chore in chores]
+        self._job = OwnerJob(api, {LABEL: self._owner}, restrictions.pod_spec(spec))
+        loops = (self._watch.run(), self._job.keep_alive(), self._delete_strays(api))
+        self._background = [asyncio.ensure_future(loop) for loop in loops]
 
         # A trial, so that one refusal names all that is missing.
         trial, gaps = await self._confined()
         await self._remove(trial)
-        self._gaps = walls.foreseen_gaps(spec) | await self._policy_gaps()
-        walls.require(gaps | self._gaps, spec)
+        self._gaps = restrictions.foreseen_gaps(spec) | await self._policy_gaps()
+        restrictions.require(gaps | self._gaps, spec)
         facts = {
             "engine": f"Kubernetes {version}",
             "namespace": api.namespace,
@@ -70,29 +70,29 @@ class KubernetesBackend:
     async def start(self) -> Sandbox:
         pod, gaps = await self._confined()
         try:
-            walls.require(gaps | self._gaps, self._spec)
+            restrictions.require(gaps | self._gaps, self._spec)
         except BackendError:
             await self._remove(pod)
             raise
         return pod
 
     async def sweep(self) -> list[str]:
-        """The cluster does this too, a minute after an owner's death, by way of the Anchor."""
+        """The cluster does this too, a minute after an owner's death, by way of the OwnerJob."""
         api = await self._connect()
         live = ",".join(f"status.phase!={phase}" for phase in ("Pending", "Running", "Unknown"))
-        query = {"labelSelector": f"{LABEL},{walls.ROLE}", "fieldSelector": live}
+        query = {"labelSelector": f"{LABEL},{restrictions.ROLE}", "fieldSelector": live}
         ended = (await api.call("GET", api.pods, query)).get("items") or ()
         names = [pod["metadata"]["name"] for pod in ended]
         return [name for name in names if await api.delete(api.pods, name)]
 
     async def close(self) -> None:
         await self._removals.wait()
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
-        if self._anchor:
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*self._background, return_exceptions=True)
+        if self._job:
             with suppress(BackendError):  # it expires by itself
-                await self._anchor.release()
+                await self._job.release()
         if self._api:
             await self._api.close()
 
@@ -102,25 +102,25 @@ class KubernetesBackend:
         return self._api
 
     async def _launch(self, role: str, order: bytes) -> Pod:
-        assert self._api and self._anchor
+        assert self._api and self._job
         metadata = {
-            "labels": {LABEL: self._owner, walls.ROLE: role},
-            "ownerReferences": [await self._anchor.reference()],
+            "labels": {LABEL: self._owner, restrictions.ROLE: role},
+            "ownerReferences": [await self._job.reference()],
         }
         pod = Pod(self._api, self._watch, self._strays)
         try:
-            await pod.start(metadata, walls.pod_spec(self._spec), order)
+            await pod.start(metadata, restrictions.pod_spec(self._spec), order)
         except BaseException:
             if pod.status.deleted:  # as it is at once, if someone has deleted its Job
-                self._anchor.doubt()
+                self._job.invalidate()
             await self._remove(pod)
             raise
         return pod
 
     async def _confined(self) -> tuple[Pod, dict[str, str]]:
-        pod = await self._launch("sandbox", walls.confinement(self._spec))
+        pod = await self._launch("sandbox", restrictions.confinement(self._spec))
         try:
-            return pod, walls.reported_gaps(await pod.answer())
+            return pod, restrictions.reported_gaps(await pod.answer())
         except BaseException:
             await self._remove(pod)
             raise

@@ -1,6 +1,6 @@
 """Runs as a pod's PID 1, before any code of a user's. Only the standard library is there.
 
-Nodes differ, so every sandbox looks at its own walls. Each task answers with lines of JSON.
+Nodes differ, so every sandbox checks its own isolation. Each task answers with lines of JSON.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _CONNECT_SECONDS = 2
 _MOST_THREADS = 4096
 
 
-def _say(answer: object) -> None:
+def _reply(answer: object) -> None:
     os.write(1, json.dumps(answer).encode() + b"\n")
 
 
@@ -41,7 +41,7 @@ def confine(
     folders: dict[str, dict[str, Any]],
     filters: dict[str, str],
 ) -> None:
-    """Put up the walls that a pod's spec has no words for, say which are missing, and go on."""
+    """Apply the restrictions that a pod's spec cannot express, say which are missing, and go on."""
     libc = ctypes.CDLL(None)
     log = ctypes.create_string_buffer(8192)
     libc.klogctl(3, log, len(log))  # Linux refuses; gVisor introduces itself
@@ -63,7 +63,7 @@ def confine(
     machine = os.uname().machine
     if machine not in filters or not _install(libc, bytes.fromhex(filters[machine])):
         missing["seccomp"] = f"this {machine} node did not take the filter"
-    _say({"missing": missing})
+    _reply({"missing": missing})
 
     # The kubelet adds the API server's address, even with service links off.
     kept = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
@@ -119,7 +119,7 @@ def _process_gaps(limit: int) -> dict[str, str]:
     """By trial: the node's limit is on the pod's cgroup, which a container cannot see."""
     if limit > _MOST_THREADS:
         return {"processes": f"a limit above {_MOST_THREADS} cannot be checked"}
-    # In a child, so that the threads are gone, and their places free, once it is collected.
+    # In a child, so that the threads are gone, and their slots free, once it is collected.
     if (child := os.fork()) == 0:
         try:
             _thread.stack_size(128 * 1024)
@@ -139,16 +139,16 @@ def listen() -> None:
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     with socket.create_server(("", 0), family=family, dualstack_ipv6=both) as server:
-        _say({"port": server.getsockname()[1]})
+        _reply({"port": server.getsockname()[1]})
         os.read(0, 1)
 
 
-def knock() -> None:
+def connect() -> None:
     """Try each address that the owner names."""
     for line in sys.stdin:
         try:
             socket.create_connection(tuple(json.loads(line)), _CONNECT_SECONDS).close()
         except OSError:
-            _say({"reached": False})
+            _reply({"reached": False})
         else:
-            _say({"reached": True})
+            _reply({"reached": True})

@@ -12,8 +12,8 @@ from ...errors import BackendError
 from ...tasks import log, within
 from ...text import one_line
 from ..base import Ending
-from . import handover
-from .api import Api, Json, Refusal
+from . import bootstrap
+from .api import Api, ClusterError, Json
 from .status import NODE_LOST, Status
 from .stream import Stream
 from .watch import Watch
@@ -52,8 +52,8 @@ class Pod:
         self.status.known = True
         await self._wait_until_running()
         try:
-            self._stream = Stream(await self._api.execute(self.id, handover.SENDER))
-        except Refusal as refusal:
+            self._stream = Stream(await self._api.execute(self.id, bootstrap.SENDER))
+        except ClusterError as refusal:
             # A container that exits at once may be seen running first.
             if refusal.status not in (401, 403) and await self._last_status():
                 raise BackendError(self.status.obstacle(self._image)) from None
@@ -133,7 +133,7 @@ class Pod:
         if self._creation:
             await asyncio.wait([self._creation])
             error = self._creation.exception()
-            if not (isinstance(error, Refusal) and error.status < 409):
+            if not (isinstance(error, ClusterError) and error.status < 409):
                 await self._delete()
         return ending
 

@@ -98,7 +98,7 @@ class Status:
         return bool(self.disruption or self._state("terminated"))
 
     def obstacle(self, image: str) -> str:
-        """Why it will not start, and the mend; empty while it still may."""
+        """Why it will not start, and the fix; empty while it still may."""
         waiting, ended = self._state("waiting"), self._state("terminated")
         if waiting.get("reason") in _PULL_FAILURES:
             return (
@@ -117,7 +117,7 @@ class Status:
     def ending(self, stderr: str) -> Ending:
         ended = self._state("terminated")
         code = ended.get("exitCode")
-        # Where an OOM takes every process at once, as on cgroup v2, this is the only witness.
+        # Where an OOM takes every process at once, as on cgroup v2, this is the only evidence.
         if ended.get("reason") == "OOMKilled":
             return Ending(code, oom=True, stderr=stderr)
         reason = self.disruption

@@ -13,13 +13,13 @@ from ..base import Engine, Sandbox
 from ..profiles import APPARMOR_NAME
 from ..threads import in_daemon_thread
 from . import plans, state
-from .cgroups import WALLS
+from .cgroups import RESTRICTIONS
 from .host import Host
 from .images import provide_root
-from .keeper import COMMAND_SECONDS
 from .roots import Root
 from .runtime import cause
 from .sandbox import OciSandbox, RuntimeFailed, remove_orphan
+from .shim import COMMAND_SECONDS
 
 _WHO = "The embedded backend"
 
@@ -38,7 +38,7 @@ class OciBackend:
 
     async def open(self, spec: Spec) -> Engine:
         self._spec, self._pid = spec, os.getpid()
-        self._host = host = await in_daemon_thread(lambda: Host.survey(spec.runtime))
+        self._host = host = await in_daemon_thread(lambda: Host.detect(spec.runtime))
         policy.refuse_without(host.lacks, spec, _WHO, host.lacks)
         self._root = await self._provide_root()
         runtime = host.runtime
@@ -111,12 +111,12 @@ class OciBackend:
         except OSError as error:
             raise RuntimeFailed(str(error)) from error
         resources = plan["config"]["linux"]["resources"]
-        sandbox = OciSandbox(plan, held_back="shares" in resources.get("cpu", ()))
+        sandbox = OciSandbox(plan, low_priority="shares" in resources.get("cpu", ()))
         try:
             await sandbox.created()
-            mend = f"use another runtime, as {host.runtime.kind} took the limit and did not set it"
+            fix = f"use another runtime, as {host.runtime.kind} took the limit and did not set it"
             dropped = host.cgroups.not_applied(plan["name"], resources)
-            policy.refuse_without(dropped, spec, _WHO, dict.fromkeys(WALLS, mend))
+            policy.refuse_without(dropped, spec, _WHO, dict.fromkeys(RESTRICTIONS, fix))
             await sandbox.start()
         except BaseException:
             await self._remove(sandbox)
@@ -133,7 +133,7 @@ class OciBackend:
         if re.search(policy.NO_PROGRAM, str(failure)):
             return policy.no_program(self._root.name, self._spec)
         why = cause(str(failure))
-        mend = self._host.mend(why)
+        fix = self._host.fix(why)
         if self._apparmor and re.search(policy.NO_PROFILE, why):
-            mend = f"Load the AppArmor profile {APPARMOR_NAME} again."
-        return BackendError(f"{self._host.runtime.kind} could not start a sandbox: {why}. {mend}")
+            fix = f"Load the AppArmor profile {APPARMOR_NAME} again."
+        return BackendError(f"{self._host.runtime.kind} could not start a sandbox: {why}. {fix}")

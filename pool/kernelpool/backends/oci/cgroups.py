@@ -16,7 +16,7 @@ ROOT = Path("/sys/fs/cgroup")
 # Under one parent, sandboxes compete for CPU time with each other, and as one with all else.
 _PARENT = "/kernelpool"
 
-# For each wall: the controller, and the file that holds the limit.
+# For each restriction: the controller, and the file that holds the limit.
 _FILES = {
     "v1": {
         "memory": ("memory", "memory.limit_in_bytes"),
@@ -31,7 +31,7 @@ _FILES = {
         "processes": ("pids", "pids.max"),
     },
 }
-WALLS = frozenset(_FILES["v2"])
+RESTRICTIONS = frozenset(_FILES["v2"])
 
 _DELEGATE = (
     "delegate the controllers to your user (sudo systemctl edit user@.service, add "
@@ -53,7 +53,7 @@ class Cgroups:
     version: str = "none"  # or "v1", "v2"
     parent: str = ""  # of the sandboxes' cgroups, below the root
     systemd: bool = False  # it makes them, and must be asked to
-    lacks: Mapping[str, str] = field(default_factory=dict)  # wall -> the mend
+    lacks: Mapping[str, str] = field(default_factory=dict)  # restriction -> the fix
 
     def setting(self, name: str) -> str | None:
         """config.json's cgroupsPath."""
@@ -69,7 +69,7 @@ class Cgroups:
         return [] if self.version == "none" else [str(self._folder(name, ""))]
 
     def own_parents(self) -> list[str]:
-        """The cgroups that exist only to hold sandboxes. The last keeper removes them."""
+        """The cgroups that exist only to hold sandboxes. The last shim removes them."""
         return [os.path.dirname(each) for each in self.folders("x") if self.parent == _PARENT]
 
     def oom_file(self, name: str) -> str | None:
@@ -86,14 +86,14 @@ class Cgroups:
             "cpu": resources.get("cpu", {}).get("quota"),
             "processes": resources.get("pids", {}).get("limit"),
         }
-        missing = {wall for wall, most in asked.items() if most}
-        for wall in tuple(missing):
-            controller, file = _FILES[self.version][wall]
-            slack = 1000 if wall == "cpu" else 0  # systemd rounds up to a hundredth of a CPU
+        missing = {restriction for restriction, most in asked.items() if most}
+        for restriction in tuple(missing):
+            controller, file = _FILES[self.version][restriction]
+            slack = 1000 if restriction == "cpu" else 0  # systemd rounds up to a hundredth of a CPU
             with suppress(OSError, ValueError):
                 found = int((self._folder(name, controller) / file).read_text().split()[0])
-                if 0 <= found <= asked[wall] + slack:
-                    missing.remove(wall)
+                if 0 <= found <= asked[restriction] + slack:
+                    missing.remove(restriction)
         return missing
 
     def _folder(self, name: str, controller: str) -> Path:
@@ -109,7 +109,7 @@ def find_cgroups() -> Cgroups:
     if root:
         if not os.access(ROOT, os.W_OK):
             return _none("mount /sys/fs/cgroup writable (in a container, make it privileged)")
-        if not systemd and _is_crowded(ROOT):
+        if not systemd and _has_processes(ROOT):
             return _none(_MAKE_ROOM)
         # Where systemd runs, it switches controllers on and off in all that it has not handed over.
         parent = "/system.slice" if systemd else _PARENT
@@ -122,12 +122,12 @@ def find_cgroups() -> Cgroups:
     # A service with Delegate= and DelegateSubgroup=, or a cgroup that was handed over with chown.
     parent = os.path.dirname(_own())
     if os.access(ROOT / parent.lstrip("/") / "cgroup.procs", os.W_OK):
-        mend = "delegate the controller too (Delegate=cpu memory pids)"
-        return _v2(ROOT / parent.lstrip("/"), parent.rstrip("/"), False, mend)
+        fix = "delegate the controller too (Delegate=cpu memory pids)"
+        return _v2(ROOT / parent.lstrip("/"), parent.rstrip("/"), False, fix)
     return _none(_NO_SESSION)
 
 
-def _is_crowded(top: Path) -> bool:
+def _has_processes(top: Path) -> bool:
     """A container's top cgroup, unlike a machine's, hands no memory on while it holds a process."""
     return (top / "cgroup.type").exists() and bool((top / "cgroup.procs").read_bytes())
 
@@ -136,25 +136,29 @@ def _own() -> str:
     return Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip()
 
 
-def _none(mend: str) -> Cgroups:
-    return Cgroups(lacks=dict.fromkeys(WALLS, mend))
+def _none(fix: str) -> Cgroups:
+    return Cgroups(lacks=dict.fromkeys(RESTRICTIONS, fix))
 
 
 def _v1() -> Cgroups:
     lacks = {}
-    for wall, (controller, file) in _FILES["v1"].items():
+    for restriction, (controller, file) in _FILES["v1"].items():
         if not os.access(ROOT / controller / "cgroup.procs", os.W_OK):
-            lacks[wall] = "mount its cgroup, writable (in a container, make it privileged)"
-        elif wall == "swap" and not (ROOT / controller / file).exists():
-            lacks[wall] = _NO_SWAP_ACCOUNT
-        elif wall == "cpu" and not (ROOT / controller / file).exists():
-            lacks[wall] = "use a kernel that was built with CONFIG_CFS_BANDWIDTH"
-    return Cgroups("none" if set(lacks) == WALLS else "v1", _PARENT, lacks=lacks)
+            lacks[restriction] = "mount its cgroup, writable (in a container, make it privileged)"
+        elif restriction == "swap" and not (ROOT / controller / file).exists():
+            lacks[restriction] = _NO_SWAP_ACCOUNT
+        elif restriction == "cpu" and not (ROOT / controller / file).exists():
+            lacks[restriction] = "use a kernel that was built with CONFIG_CFS_BANDWIDTH"
+    return Cgroups("none" if set(lacks) == RESTRICTIONS else "v1", _PARENT, lacks=lacks)
 
 
-def _v2(granted: Path, parent: str, systemd: bool, mend: str) -> Cgroups:
+def _v2(granted: Path, parent: str, systemd: bool, fix: str) -> Cgroups:
     controllers = (granted / "cgroup.controllers").read_text().split()
-    lacks = {wall: mend for wall, (needs, _) in _FILES["v2"].items() if needs not in controllers}
+    lacks = {
+        restriction: fix
+        for restriction, (needs, _) in _FILES["v2"].items()
+        if needs not in controllers
+    }
     # The root cgroup has neither file.
     for limit in (*granted.glob("memory.max"), *granted.glob("*/memory.max"))[:1]:
         if not limit.with_name("memory.swap.max").exists():

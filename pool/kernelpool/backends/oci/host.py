@@ -22,7 +22,7 @@ class Host:
     cpus: int
 
     @classmethod
-    def survey(cls, runtime_name: str | None) -> Host:
+    def detect(cls, runtime_name: str | None) -> Host:
         """Blocks while it asks the runtime for its version."""
         runtime = find_runtime(runtime_name)
         apparmor = False
@@ -39,11 +39,11 @@ class Host:
 
     @property
     def lacks(self) -> dict[str, str]:
-        """The walls that cannot be applied, each with its mend."""
+        """The restrictions that cannot be applied, each with its fix."""
         seccomp = {"seccomp": "use a runtime and a kernel that were built with seccomp"}
         return {**self.cgroups.lacks, **({} if self.runtime.seccomp else seccomp)}
 
-    def mend(self, cause: str) -> str:
+    def fix(self, cause: str) -> str:
         """For a runtime's failure to make a container."""
         if self.runtime.kind == "crun" and "hybrid" in cause:
             return "Install runc, which works with this host's cgroups."

@@ -54,7 +54,7 @@ async def _run(host: Host, plan: plans.Plan, on_line: Callable[[str], None]) -> 
     except RuntimeFailed as failure:
         why = cause(str(failure))
         raise BackendError(
-            f"{host.runtime.kind} could not start a container: {why}. {host.mend(why)}"
+            f"{host.runtime.kind} could not start a container: {why}. {host.fix(why)}"
         ) from None
     finally:
         ending = await sandbox.destroy()

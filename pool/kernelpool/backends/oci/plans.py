@@ -1,4 +1,4 @@
-"""What a keeper is asked to make: a Spec as an OCI runtime's config.json."""
+"""What a shim is asked to make: a Spec as an OCI runtime's config.json."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def for_sandbox(spec: Spec, host: Host, root: Root, *, apparmor: bool) -> Plan:
         [mount["destination"] for mount in config["mounts"]]
     )
     config["mounts"][:0] = borrowed
-    # Newer gVisor cannot remount a root that is noexec, as the keeper's folder in /run often is.
+    # Newer gVisor cannot remount a root that is noexec, as the shim's folder in /run often is.
     plan["exec_root"] = gvisor and bool(borrowed)
     config["linux"]["resources"] |= _resources(spec, host)
     rlimits = policy.rlimits(spec, gvisor=gvisor)
@@ -64,7 +64,7 @@ def for_sandbox(spec: Spec, host: Host, root: Root, *, apparmor: bool) -> Plan:
 
 
 def for_build(host: Host, root: Root, command: Sequence[str]) -> Plan:
-    """The recipe's one step: as root and with no limits, but within the other walls."""
+    """The recipe's one step: as root and with no limits, but within the other restrictions."""
     capabilities = ["CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER"]
     plan = _plan(host, root, command, 0, capabilities)
     plan["runtime"] = host.runtime.command(systemd=host.cgroups.systemd, writable_root=True)

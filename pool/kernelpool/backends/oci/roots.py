@@ -24,10 +24,10 @@ class Root:
     environment: Mapping[str, str]
 
     def layout(self, targets: Iterable[str]) -> tuple[dict[str, Any], list[Mount], dict[str, str]]:
-        """config.json's root, the mounts that come first, and the links that the keeper makes.
+        """config.json's root, the mounts that come first, and the links that the shim makes.
 
         A runtime would make each missing mount point in the shared folder, for good. So if one is
-        missing, the root is an empty folder of the keeper's, with the image's parts mounted in it.
+        missing, the root is an empty folder of the shim's, with the image's parts mounted in it.
         """
         paths = {PurePosixPath(target) for target in targets}
         outermost = {path for path in paths if paths.isdisjoint(path.parents)}

@@ -1,4 +1,4 @@
-"""The owner's end of a keeper, and the stream to its sandbox."""
+"""The owner's end of a shim, and the stream to its sandbox."""
 
 from __future__ import annotations
 
@@ -17,25 +17,25 @@ from ...tasks import within
 from ..base import Ending
 from ..link import Link
 from ..policy import FULL_SHARES
-from . import keeper, state
+from . import shim, state
 from .runtime import environment
 
 log = logging.getLogger("kernelpool")
 
-# The keeper gives up on a command first, and says which.
-_ANSWER_SECONDS = keeper.COMMAND_SECONDS + 10
+# The shim gives up on a command first, and says which.
+_ANSWER_SECONDS = shim.COMMAND_SECONDS + 10
 
 
 class RuntimeFailed(BackendError):
     """The message is the bare cause."""
 
 
-class Keeper:
-    """A process that runs keeper.py, which describes what is said here."""
+class ShimProcess:
+    """A process that runs shim.py, which describes what is said here."""
 
     def __init__(self, plan: Mapping[str, Any]) -> None:
-        self._turn = asyncio.Lock()
-        self._heard = b""
+        self._lock = asyncio.Lock()
+        self._received = b""
         self._ending: Ending | None = None
         try:
             with (
@@ -44,7 +44,7 @@ class Keeper:
             ):
                 arguments = [plan["name"], *map(str, stream)]
                 self._process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", keeper.__file__, *arguments],
+                    [sys.executable, "-I", "-S", shim.__file__, *arguments],
                     stdin=stdin,
                     stdout=stdout,
                     pass_fds=stream,
@@ -55,7 +55,7 @@ class Keeper:
                 )
         except OSError as error:
             raise BackendError(
-                f"Could not start a sandbox's keeper: {error}. "
+                f"Could not start a sandbox's shim: {error}. "
                 "Check this process's limits on open files and processes (`ulimit -a`)."
             ) from error
         self.send(plan)
@@ -67,7 +67,7 @@ class Keeper:
         """Of what was last sent. Raises RuntimeFailed."""
         message = await self._receive()
         if message is None:
-            raise RuntimeFailed("its keeper was killed, or does not answer")
+            raise RuntimeFailed("its shim was killed, or does not answer")
         if error := message.get("error"):
             raise RuntimeFailed(error)
 
@@ -89,58 +89,58 @@ class Keeper:
         return self._ending
 
     async def _receive(self) -> dict[str, Any] | None:
-        async with self._turn:
-            while b"\n" not in self._heard:
+        async with self._lock:
+            while b"\n" not in self._received:
                 more = False
                 with suppress(OSError, asyncio.TimeoutError):
-                    more = await within(self._hear(), _ANSWER_SECONDS)
+                    more = await within(self._fill(), _ANSWER_SECONDS)
                 if not more:
                     return None
-            line, _, self._heard = self._heard.partition(b"\n")
+            line, _, self._received = self._received.partition(b"\n")
         message: dict[str, Any] = json.loads(line)
         if "ending" in message:
             self._ending = Ending(**message["ending"])
         return message
 
-    async def _hear(self) -> bool:
+    async def _fill(self) -> bool:
         # Kept here, so that a caller who is cancelled loses nothing.
         data = await self._control.read()
-        self._heard += data
+        self._received += data
         return bool(data)
 
 
 class OciSandbox:
     """A Sandbox. Its maker calls `created` and `start`, and `destroy` if either fails."""
 
-    def __init__(self, plan: Mapping[str, Any], *, held_back: bool = False) -> None:
+    def __init__(self, plan: Mapping[str, Any], *, low_priority: bool = False) -> None:
         self.id = str(plan["name"]).removeprefix(state.PREFIX)
         self._folder = plan["folder"]
-        self._held_back = held_back
+        self._low_priority = low_priority
         self._owner = os.getpid()
-        self._keeper = Keeper(plan)
+        self._shim = ShimProcess(plan)
 
     async def created(self) -> None:
         """Wait until it stands within its cgroup. It has run nothing yet."""
-        await self._keeper.outcome()
+        await self._shim.outcome()
 
     async def start(self) -> None:
-        self._keeper.send(["start"])
-        await self._keeper.outcome()
+        self._shim.send(["start"])
+        await self._shim.outcome()
 
     async def read(self) -> bytes:
         try:
-            return await self._keeper.stream.read()
+            return await self._shim.stream.read()
         except OSError:
             return b""
 
     def write(self, data: bytes) -> None:
-        self._keeper.stream.write(data)
+        self._shim.stream.write(data)
 
     async def promote(self) -> None:
-        if self._held_back:
-            self._keeper.send(["update", "--cpu-share", str(FULL_SHARES)])
+        if self._low_priority:
+            self._shim.send(["update", "--cpu-share", str(FULL_SHARES)])
             try:
-                await self._keeper.outcome()
+                await self._shim.outcome()
             except RuntimeFailed as failure:
                 # It works as well at a low share. If it has died, its stream says so.
                 log.info("Sandbox %s keeps a low share of CPU time: %s", self.id, failure)
@@ -148,7 +148,7 @@ class OciSandbox:
     async def destroy(self) -> Ending:
         if os.getpid() != self._owner:
             return Ending()  # a forked child that unwinds its stack leaves its parent's alone
-        if ending := await self._keeper.end():
+        if ending := await self._shim.end():
             return ending
         with suppress(BackendError):
             await remove_orphan(self._folder, even_if_running=True)
@@ -156,9 +156,9 @@ class OciSandbox:
 
 
 async def remove_orphan(folder: str, *, even_if_running: bool = False) -> bool:
-    """Remove a sandbox if its keeper has been killed. Returns whether it did."""
+    """Remove a sandbox if its shim has been killed. Returns whether it did."""
     with state.abandoned(folder) as plan:
         if plan is None or (state.is_running(plan) and not even_if_running):
             return False
-        await Keeper(plan).end()
+        await ShimProcess(plan).end()
         return not os.path.exists(folder)

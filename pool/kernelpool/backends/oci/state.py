@@ -1,4 +1,4 @@
-"""The folder in which each keeper has one of its own, for as long as its sandbox lives."""
+"""The folder in which each shim has one of its own, for as long as its sandbox lives."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import BackendError
-from .keeper import PLAN
+from .shim import PLAN
 
 PREFIX = "kernelpool-"
 
-# A keeper makes its folder, and locks it with its next system call.
+# A shim makes its folder, and locks it with its next system call.
 GRACE_SECONDS = 60
 
 
 def folder() -> Path:
     """This user's own. Whoever could write there could choose what a sweep runs."""
     uid = os.geteuid()
-    places = ["/run"] if uid == 0 else [os.environ.get("XDG_RUNTIME_DIR"), f"/run/user/{uid}"]
-    usable = (Path(each, "kernelpool") for each in places if each and os.access(each, os.W_OK))
+    parents = ["/run"] if uid == 0 else [os.environ.get("XDG_RUNTIME_DIR"), f"/run/user/{uid}"]
+    usable = (Path(each, "kernelpool") for each in parents if each and os.access(each, os.W_OK))
     path = next(usable, None) or Path(tempfile.gettempdir(), f"kernelpool-{uid}")
     try:
         path.mkdir(0o700, exist_ok=True)
@@ -51,7 +51,7 @@ def new_name() -> str:
 
 @contextmanager
 def abandoned(path: str) -> Iterator[dict[str, Any] | None]:
-    """The plan in a keeper's folder, under the folder's lock; or None while the keeper lives."""
+    """The plan in a shim's folder, under the folder's lock; or None while the shim lives."""
     plan = None
     with ExitStack() as stack:
         with suppress(OSError):
@@ -69,7 +69,7 @@ def abandoned(path: str) -> Iterator[dict[str, Any] | None]:
 
 
 def is_running(plan: Mapping[str, Any]) -> bool:
-    """Whether a sandbox with no keeper has been started and still runs, as for a live owner."""
+    """Whether a sandbox with no shim has been started and still runs, as for a live owner."""
     with suppress(OSError, ValueError):
         pid = int(Path(plan["folder"], "pid").read_bytes())
         # runc and crun wait for `start` on a FIFO, which they remove afterwards.

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from kernelpool.backends.docker.api import Api, Refusal
+from kernelpool.backends.docker.api import Api, EngineError
 from kernelpool.errors import BackendError
 from kernelpool.spec import WAIVABLE
 from support.daemons import Daemon
@@ -46,7 +46,7 @@ def refuse_starts(
 
     async def refusing(api: Api, method: str, path: str, *args: Any, **kwargs: Any) -> Any:
         if path.endswith("/start") and option in options(daemon, path.split("/")[2]):
-            raise Refusal(400, reason)
+            raise EngineError(400, reason)
         return await call(api, method, path, *args, **kwargs)
 
     monkeypatch.setattr(Api, "call", refusing)
@@ -57,7 +57,7 @@ def options(daemon: Daemon, container: str) -> list[str]:
 
 
 @pytest.mark.parametrize(
-    ("wall", "info"),
+    ("restriction", "info"),
     [
         ("seccomp", {"SecurityOptions": None}),
         ("memory", {"MemoryLimit": False}),
@@ -66,15 +66,17 @@ def options(daemon: Daemon, container: str) -> list[str]:
         ("processes", {"PidsLimit": False}),
     ],
 )
-async def test_missing_wall_is_refused_until_it_is_waived(
-    open_backend: Opener, alter: Alter, wall: str, info: dict[str, Any]
+async def test_missing_restriction_is_refused_until_it_is_waived(
+    open_backend: Opener, alter: Alter, restriction: str, info: dict[str, Any]
 ) -> None:
     alter("/info", info)
-    with pytest.raises(BackendError, match=rf"walls: {wall}\..*waive=\['{wall}'\]"):
+    with pytest.raises(
+        BackendError, match=rf"restrictions: {restriction}\..*waive=\['{restriction}'\]"
+    ):
         await open_backend()
-    with pytest.raises(BackendError, match=f"walls: {wall}"):
-        await open_backend(waive=WAIVABLE - {wall})
-    assert await ask(await (await open_backend(waive=frozenset({wall}))).start(), "1") == 1
+    with pytest.raises(BackendError, match=f"restrictions: {restriction}"):
+        await open_backend(waive=WAIVABLE - {restriction})
+    assert await ask(await (await open_backend(waive=frozenset({restriction}))).start(), "1") == 1
 
 
 async def test_gvisor_stands_in_for_seccomp(open_backend: Opener, alter: Alter) -> None:
@@ -86,24 +88,24 @@ async def test_rootless_engine_without_cgroups_lacks_every_limit(
     open_backend: Opener, alter: Alter
 ) -> None:
     alter("/info", {"CgroupDriver": "none", "SecurityOptions": ["name=seccomp", "name=rootless"]})
-    with pytest.raises(BackendError, match="walls: cpu, memory, processes, swap"):
+    with pytest.raises(BackendError, match="restrictions: cpu, memory, processes, swap"):
         await open_backend()
     facts = (await open_backend(waive=WAIVABLE)).engine.facts
     assert (facts["user namespace"], facts["cgroup"]) == ("rootless", "none")
 
 
-async def test_wall_dropped_with_a_warning_stops_the_start(
+async def test_restriction_dropped_with_a_warning_stops_the_start(
     daemon: Daemon, open_backend: Opener, alter: Alter
 ) -> None:
     warning = "Your kernel does not support swap limit capabilities. Memory limited without swap."
     alter("/containers/create", {"Warnings": ["IPv4 forwarding is disabled.", warning]})
-    with pytest.raises(BackendError, match=r"walls: swap\."):
+    with pytest.raises(BackendError, match=r"restrictions: swap\."):
         await (await open_backend()).start()
     assert daemon.containers() == []
     assert await ask(await (await open_backend(waive=frozenset({"swap"}))).start(), "1") == 1
 
 
-async def test_waived_wall_is_still_applied_where_it_can_be(open_backend: Opener) -> None:
+async def test_waived_restriction_is_still_applied_where_it_can_be(open_backend: Opener) -> None:
     sandbox = await (await open_backend(waive=WAIVABLE)).start()
     assert await ask(sandbox, "socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)") == "ENOTSUP"
     with pytest.raises(EOFError):

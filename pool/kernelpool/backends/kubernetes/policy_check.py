@@ -9,7 +9,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 
-from . import handover
+from . import bootstrap
 from .pod import Pod
 
 # A network plugin may take a moment to notice a new pod.
@@ -20,9 +20,9 @@ _RETRY_SECONDS = 0.5
 async def policy_gap(launch: Callable[[str, bytes], Awaitable[Pod]]) -> str:
     """Empty if it is proven. `launch` starts a pod in a role, with an order."""
     launches = await asyncio.gather(
-        launch("witness", handover.order("listen")),
-        launch("witness", handover.order("knock")),
-        launch("sandbox", handover.order("knock")),
+        launch("unconfined", bootstrap.order("listen")),
+        launch("unconfined", bootstrap.order("connect")),
+        launch("sandbox", bootstrap.order("connect")),
         return_exceptions=True,
     )
     pods = []
@@ -30,14 +30,14 @@ async def policy_gap(launch: Callable[[str, bytes], Awaitable[Pod]]) -> str:
         if isinstance(outcome, BaseException):
             raise outcome
         pods.append(outcome)
-    listener, witness, sandbox = pods
+    listener, unconfined, sandbox = pods
     port = (await listener.answer()).get("port")
     await listener.status.until(lambda: listener.status.address, SETTLE_SECONDS)
     if not listener.status.address:
         return "our listener got no address, so nothing is proven"
     target = json.dumps([listener.status.address, port]).encode() + b"\n"
 
-    async def comes_to(pod: Pod, *, reached: bool) -> bool:
+    async def settles(pod: Pod, *, reached: bool) -> bool:
         clock = asyncio.get_running_loop().time
         deadline = clock() + SETTLE_SECONDS
         while True:
@@ -49,9 +49,9 @@ async def policy_gap(launch: Callable[[str, bytes], Awaitable[Pod]]) -> str:
             await asyncio.sleep(_RETRY_SECONDS)
 
     unproven = "even a pod outside the policy cannot reach our listener, so nothing is proven"
-    if not await comes_to(witness, reached=True):
+    if not await settles(unconfined, reached=True):
         return unproven
-    if not await comes_to(sandbox, reached=False):
+    if not await settles(sandbox, reached=False):
         return "a pod with a sandbox's labels reached our listener"
     # The listener must still be there, or the sandbox's failure would mean nothing.
-    return "" if await comes_to(witness, reached=True) else unproven
+    return "" if await settles(unconfined, reached=True) else unproven

@@ -1,17 +1,17 @@
 """A program that makes one sandbox, waits for its end or its owner's, and removes every trace.
 
-It stands in for a daemon. It runs in a session of its own, so it outlives `kill -9` of the owner,
+It does a daemon's job. It runs in a session of its own, so it outlives `kill -9` of the owner,
 and it imports nothing of kernelpool, so it starts fast.
 
 Its stdin and stdout lead to the owner, and carry lines of JSON. Its arguments are the sandbox's
 name, for `ps`, and two descriptors: the sandbox's stdin and stdout, whose bytes never pass here.
 
-    owner                              keeper
+    owner                              shim
     the plan                      ->   {"error": text or null}, once the sandbox is created
     a command for the runtime     ->   {"error": text or null}
     null, or the end of input     ->   {"ending": ...}, also unasked when the sandbox exits
 
-A plan with no "config" names the folder of a keeper that was killed, and asks for its removal.
+A plan with no "config" names the folder of a shim that was killed, and asks for its removal.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _MNT_DETACH = 2
 _MS_NOSUID_NODEV = ctypes.c_ulong(2 | 4)
 
 
-class Keeper:
+class Shim:
     def __init__(self, stream: list[int]) -> None:
         self._stream = stream
         for number in stream:
@@ -55,7 +55,7 @@ class Keeper:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._null = os.open(os.devnull, os.O_RDWR)
-        self._heard = b""
+        self._received = b""
         self._owner_gone = False
         self._exits: dict[int, int] = {}
         self._tails: dict[int, bytes] = {}  # by pipe
@@ -63,22 +63,22 @@ class Keeper:
         self._oom_file: int | None = None
         self._oom = False
         self._pid = 0
-        self._stderr = self._company = -1
+        self._stderr = self._parent_lock = -1
         self._plan: dict[str, Any] = self._next_line() or {}
 
     def serve(self) -> None:
         if not self._plan:
             return
         os.umask(0o022)
-        # Shared by all keepers, so that none removes a parent cgroup that another is about to use.
-        self._company = os.open(os.path.dirname(self._plan["folder"]), os.O_RDONLY)
-        fcntl.flock(self._company, fcntl.LOCK_SH)
+        # Shared by all shims, so that none removes a parent cgroup that another is about to use.
+        self._parent_lock = os.open(os.path.dirname(self._plan["folder"]), os.O_RDONLY)
+        fcntl.flock(self._parent_lock, fcntl.LOCK_SH)
         try:
             if "config" in self._plan:
                 error = self._create()
-                self._say(error=error)
+                self._reply(error=error)
                 while not error and (command := self._next_line()):
-                    self._say(error=self._run(command)[0])
+                    self._reply(error=self._run(command)[0])
         finally:
             self._end()
 
@@ -131,21 +131,21 @@ class Keeper:
             for mounted in ("root", "state/null-netns"):
                 self._libc.umount2(os.fsencode(f"{self._plan['folder']}/{mounted}"), _MNT_DETACH)
             _remove_folder(self._plan["folder"])
-        self._leave_company()
+        self._release_parent_cgroups()
         stderr = self._tails.get(self._stderr, b"").decode(errors="replace")
-        self._say(
+        self._reply(
             ending={"exit_code": self._exits.get(self._pid), "oom": self._oom, "stderr": stderr}
         )
 
-    def _leave_company(self) -> None:
-        fcntl.flock(self._company, fcntl.LOCK_UN)
+    def _release_parent_cgroups(self) -> None:
+        fcntl.flock(self._parent_lock, fcntl.LOCK_UN)
         try:
-            fcntl.flock(self._company, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._parent_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             for path in filter(os.path.isdir, self._plan.get("parent_cgroups", ())):
                 os.rmdir(path)
         except OSError:
             pass  # we are not the last
-        os.close(self._company)
+        os.close(self._parent_lock)
 
     def _run(self, arguments: list[str], stdio: list[int] | None = None) -> tuple[str | None, int]:
         """Run the runtime. Returns why it failed, if it did, and the pipe that was its stderr."""
@@ -179,11 +179,11 @@ class Keeper:
 
     def _next_line(self) -> Any:
         """None once there is no more to do."""
-        self._wait(lambda: b"\n" in self._heard or self._owner_gone or self._pid in self._exits)
-        line, whole, self._heard = self._heard.partition(b"\n")
+        self._wait(lambda: b"\n" in self._received or self._owner_gone or self._pid in self._exits)
+        line, whole, self._received = self._received.partition(b"\n")
         return json.loads(line) if whole and not self._owner_gone else None
 
-    def _say(self, **message: object) -> None:
+    def _reply(self, **message: object) -> None:
         data = json.dumps(message).encode() + b"\n"
         try:
             while data:
@@ -215,7 +215,7 @@ class Keeper:
         except OSError:
             data = b""
         if source == _OWNER:
-            self._heard += data
+            self._received += data
             self._owner_gone = not data
         elif data:
             self._tails[source] = (self._tails[source] + data)[-_STDERR_TAIL:]
@@ -277,4 +277,4 @@ def _remove_folder(path: str) -> None:
 
 
 if __name__ == "__main__":
-    Keeper([int(number) for number in sys.argv[2:]]).serve()
+    Shim([int(number) for number in sys.argv[2:]]).serve()

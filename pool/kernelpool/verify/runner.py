@@ -15,12 +15,12 @@ from ..limits import MIB, Limits
 from ..sync import Pool
 from ..text import one_line
 from . import isolation, privileges, resources
+from .harness import Harness, Unproven
 from .report import Finding, Report, Verdict
-from .subject import Subject, Unproven
 
-Check = Callable[[Subject], Verdict]
+Check = Callable[[Harness], Verdict]
 
-#: A wall that `waive` can name has that name here, and "noexec" has its folder too.
+#: A restriction that `waive` can name has that name here, and "noexec" has its folder too.
 #: From "leases" on, the shared lease is gone.
 CHECKS: dict[str, Check] = {
     "network": isolation.network,
@@ -31,7 +31,7 @@ CHECKS: dict[str, Check] = {
     "setuid": privileges.setuid,
     "capabilities": privileges.capabilities,
     "seccomp": privileges.seccomp,
-    "host variables": isolation.host_variables,
+    "host variables": isolation.host_environment,
     "open files": resources.open_files,
     "disk": resources.disk,
     "processes": resources.processes,
@@ -46,19 +46,21 @@ CHECKS: dict[str, Check] = {
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
-def verify(options: Options, on_check: Callable[[str], object] = lambda wall: None) -> Report:
+def verify(
+    options: Options, on_check: Callable[[str], object] = lambda restriction: None
+) -> Report:
     with _canary() as canary, Pool(**_for_testing(options)) as pool:
-        subject = Subject(pool, canary)
-        host = _host(subject)
-        walls = []
-        for wall, check in CHECKS.items():
-            on_check(wall)
-            walls.append(_find(subject, wall, check))
-    return Report(walls, host, list(_advice(host)))
+        harness = Harness(pool, canary)
+        host = _host(harness)
+        restrictions = []
+        for restriction, check in CHECKS.items():
+            on_check(restriction)
+            restrictions.append(_find(harness, restriction, check))
+    return Report(restrictions, host, list(_advice(host)))
 
 
 def _for_testing(options: Options) -> Options:
-    """The user's settings, but for those that are no wall and could get in a check's way."""
+    """The user's settings, but for those that isolate nothing and could hinder a check."""
     limits = options.get("limits") or Limits()
     return {
         **options,
@@ -81,26 +83,26 @@ def _canary() -> Iterator[str]:
         del os.environ[name]
 
 
-def _find(subject: Subject, wall: str, check: Check) -> Finding:
+def _find(harness: Harness, restriction: str, check: Check) -> Finding:
     try:
-        state, evidence = check(subject)
+        state, evidence = check(harness)
     except Unproven as why:
         state, evidence = "unproven", str(why)
     except _MALFORMED as error:
         state, evidence = "unproven", f"the sandbox's answer made no sense: {error!r}"
-    if wall.removesuffix(" /tmp") in subject.spec.waive:
+    if restriction.removesuffix(" /tmp") in harness.spec.waive:
         if state == "holds":
             evidence = f"waived, but {evidence}"
         else:
             state = "waived"
-    return Finding(wall, state, one_line(evidence, 300))
+    return Finding(restriction, state, one_line(evidence, 300))
 
 
-def _host(subject: Subject) -> dict[str, str]:
+def _host(harness: Harness) -> dict[str, str]:
     """What the engine says of itself, and what a sandbox sees of it."""
-    facts = dict(subject.engine.facts)
+    facts = dict(harness.engine.facts)
     with contextlib.suppress(Unproven, *_MALFORMED):
-        seen = subject.surroundings
+        seen = harness.system_info
         facts["gvisor"] = "yes" if seen["gvisor"] else "no"
         if not seen["gvisor"]:
             facts["kernel"] = seen["kernel"]

@@ -16,9 +16,9 @@ WAIT_SECONDS = 120
 
 _RECEIVER = f"""\
 import array, json, os, socket
-frontend = socket.socket(socket.AF_UNIX)
-frontend.settimeout({WAIT_SECONDS}); frontend.bind("\\0kernelpool"); frontend.listen(1)
-with frontend, frontend.accept()[0] as caller:
+channel = socket.socket(socket.AF_UNIX)
+channel.settimeout({WAIT_SECONDS}); channel.bind("\\0kernelpool"); channel.listen(1)
+with channel, channel.accept()[0] as caller:
     streams = array.array("i", caller.recvmsg(1, socket.CMSG_LEN(12))[1][0][2])
 for number, stream in enumerate(streams): os.dup2(stream, number); os.close(stream)
 import signal
@@ -33,15 +33,15 @@ scope = dict(__name__="inside"); exec(source, scope); scope[task](**arguments)
 """
 
 # It stays, since a runtime may end an exec's streams with its process. Not being dumpable
-# (prctl 4) keeps cells out of it, and so out of its streams and its variables.
+# (prctl 4) keeps cells out of it, and so out of its streams and its environment.
 _SENDER = """\
 import ctypes, _signal, _socket as s, sys, time
 if ctypes.CDLL(None).prctl(4, 0, 0, 0, 0): sys.exit("prctl failed")
 _signal.signal(2, _signal.SIG_IGN)
-frontend = s.socket(s.AF_UNIX)
-while frontend.connect_ex("\\0kernelpool"): time.sleep(0.01)
+channel = s.socket(s.AF_UNIX)
+while channel.connect_ex("\\0kernelpool"): time.sleep(0.01)
 streams = b"".join(n.to_bytes(4, sys.byteorder) for n in range(3))
-frontend.sendmsg([b"."], [(s.SOL_SOCKET, s.SCM_RIGHTS, streams)]); frontend.close()
+channel.sendmsg([b"."], [(s.SOL_SOCKET, s.SCM_RIGHTS, streams)]); channel.close()
 while True: _signal.pause()
 """
 

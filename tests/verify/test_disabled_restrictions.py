@@ -1,4 +1,4 @@
-"""Each wall is opened in turn, on real containers, and its check alone must fail.
+"""Each restriction is disabled in turn, on real containers, and its check alone must fail.
 
 Swap needs a host that has some, so tests/slow/cgroup2 opens that one.
 """
@@ -41,12 +41,12 @@ def raisable_file_limit(_, host):
     next(limit for limit in host["Ulimits"] if limit["Name"] == "nofile")["Hard"] = 1024
 
 
-def host_variables(config, _):
+def host_environment(config, _):
     config["Env"] = [f"{name}={value}" for name, value in os.environ.items() if "CANARY" in name]
 
 
-# For each wall: how it is opened, and what its check must then say.
-BREACHES = {
+# For each restriction: how it is disabled, and what its check must then say.
+WEAKENINGS = {
     "network": (network("bridge"), "eth0"),
     "read-only root": (writable_root, "only its permissions"),
     "read-only home": (
@@ -59,7 +59,7 @@ BREACHES = {
     "capabilities": (lambda _, host: host.update(CapAdd=["CHOWN"]), "0x1"),
     # All six, although the sandbox has no capability: the check is not fooled by that refusal.
     "seccomp": (no_seccomp, "mount, ptrace, keyctl, bpf, perf_event_open, unshare"),
-    "host variables": (host_variables, "CANARY_"),
+    "host variables": (host_environment, "CANARY_"),
     "open files": (raisable_file_limit, "held 65 files"),
     "disk": (tmpfs("/tmp", f"size={2**25}", "size=34m"), "/tmp has room for 33 MiB"),
     "processes": (lambda _, host: host.update(PidsLimit=64), "started 32 more"),
@@ -73,11 +73,11 @@ def failures(report):
     return {f.wall: (f.state, f.evidence) for f in report.walls if f.state != "holds"}
 
 
-def assert_only_open(report, wall, words):
+def assert_only_open(report, restriction, words):
     failed = failures(report)
-    assert list(failed) == [wall], failed
-    assert failed[wall][0] == "open"
-    assert words in failed[wall][1]
+    assert list(failed) == [restriction], failed
+    assert failed[restriction][0] == "open"
+    assert words in failed[restriction][1]
     assert not report.ok
 
 
@@ -87,11 +87,11 @@ def _brief(monkeypatch):
     monkeypatch.setattr(resources, "DEADLINE_SECONDS", 0.1)
 
 
-@pytest.mark.parametrize("wall", BREACHES)
-def test_open_wall_fails_its_own_check_and_no_other(check, breach, wall):
-    change, words = BREACHES[wall]
-    breach(change)
-    assert_only_open(check(), wall, words)
+@pytest.mark.parametrize("restriction", WEAKENINGS)
+def test_missing_restriction_fails_its_own_check_and_no_other(check, weaken, restriction):
+    change, words = WEAKENINGS[restriction]
+    weaken(change)
+    assert_only_open(check(), restriction, words)
 
 
 def test_deadline_that_is_not_enforced_is_open(check, monkeypatch):
@@ -115,7 +115,7 @@ def test_sandbox_that_serves_a_second_lease_is_found_out(check, monkeypatch):
 
 
 def test_host_network_root_a_writable_mount_and_a_leaked_secret_are_all_found(
-    check, breach, monkeypatch, tmp_path
+    check, weaken, monkeypatch, tmp_path
 ):
     tmp_path.chmod(0o777)
     monkeypatch.setenv("SERVICE_TOKEN", "hunter2")
@@ -126,7 +126,7 @@ def test_host_network_root_a_writable_mount_and_a_leaked_secret_are_all_found(
         host["Tmpfs"] = {path: text.replace("10001", "0") for path, text in host["Tmpfs"].items()}
         host["Mounts"][0]["ReadOnly"] = False
 
-    breach(change)
+    weaken(change)
     report = check(mounts={tmp_path: "/data"})
     assert failures(report) == {
         "network": ("open", "a cell connected to a listener on this host's loopback"),

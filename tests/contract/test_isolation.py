@@ -1,4 +1,4 @@
-"""The main walls, each by its effect on a cell."""
+"""The main restrictions, each by its effect on a cell."""
 
 import errno
 import select

@@ -1,4 +1,4 @@
-"""A Spec in Docker's terms, and the refusal when a wall would be missing. No I/O."""
+"""A Spec in Docker's terms, and the error for a missing restriction. No I/O."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from ...spec import LABEL, UID, WORKSPACE, Spec
 from .. import policy
 from ..profiles import APPARMOR_NAME, seccomp_profile
 from .host import Host
-from .images import Image
+from .images import PinnedImage
 
-_MENDS = {
+_FIXES = {
     "seccomp": "use an engine and a kernel that were built with seccomp",
     "memory": "enable the memory cgroup (a rootless engine needs cgroup v2 and delegation)",
     "swap": "boot with swapaccount=1 or cgroup v2 (waiving is harmless where there is no swap)",
@@ -30,8 +30,8 @@ _WARNINGS = (
 
 
 def require(missing: Iterable[str], spec: Spec) -> None:
-    """Refuse to go on without a wall, unless the user has waived it."""
-    policy.refuse_without(missing, spec, "This engine", _MENDS)
+    """Raise if a restriction is missing and not waived."""
+    policy.refuse_without(missing, spec, "This engine", _FIXES)
 
 
 def lacking(host: Host) -> frozenset[str]:
@@ -39,17 +39,17 @@ def lacking(host: Host) -> frozenset[str]:
     return host.lacks - {"seccomp"} if host.gvisor else host.lacks
 
 
-def dropped_walls(warnings: Iterable[str]) -> set[str]:
-    """The walls that the daemon's warnings on `create` say it has left out."""
+def dropped_restrictions(warnings: Iterable[str]) -> set[str]:
+    """The restrictions that the daemon's warnings on `create` say it has left out."""
     found = (
-        next((wall for words, wall in _WARNINGS if words in warning.lower()), None)
+        next((restriction for words, restriction in _WARNINGS if words in warning.lower()), None)
         for warning in warnings
     )
-    return {wall for wall in found if wall}
+    return {restriction for restriction in found if restriction}
 
 
 def container_config(
-    spec: Spec, host: Host, image: Image, owner: str, *, apparmor: bool
+    spec: Spec, host: Host, image: PinnedImage, owner: str, *, apparmor: bool
 ) -> dict[str, Any]:
     """The body of a `create` request."""
     security = ["no-new-privileges"]
@@ -111,7 +111,7 @@ def _resources(spec: Spec, host: Host) -> dict[str, Any]:
     return resources
 
 
-def _tmpfs(spec: Spec, host: Host, image: Image) -> dict[str, str]:
+def _tmpfs(spec: Spec, host: Host, image: PinnedImage) -> dict[str, str]:
     # Each VOLUME of an image would be a writable folder on the host's disk, with no cap.
     masked = image.volumes - set(spec.mounts.values())
     masks = dict.fromkeys(sorted(masked), "ro,noexec,nosuid,nodev,size=4096")

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 PROBE_SECONDS = 120
 
-# A new interpreter has the cell's walls, but is cheap to fork, and `setup` has patched none of it.
+# A new interpreter is as confined as the cell, but cheap to fork, and unpatched by `setup`.
 _CELL = """\
 __import__("subprocess").run(
     [__import__("sys").executable, "-I", "-S", "-c", {source!r}], input={job!r}, check=False
@@ -53,7 +53,7 @@ def failure(result: Result) -> Unproven:
     return Unproven(f"the check failed: {one_line(why)}")
 
 
-class Subject:
+class Harness:
     """The checks share one lease, and the two that cost a sandbox each have another."""
 
     def __init__(self, pool: Pool, canary: str) -> None:
@@ -70,10 +70,10 @@ class Subject:
         return run_probe(self.session, probe, *arguments)
 
     @functools.cached_property
-    def surroundings(self) -> dict[str, Any]:
-        return self.probe(probes.surroundings)
+    def system_info(self) -> dict[str, Any]:
+        return self.probe(probes.system_info)
 
-    def sacrifice(self, code: str, timeout: float) -> Result:
+    def run_fatal(self, code: str, timeout: float) -> Result:
         """Run a cell that should end its sandbox, and start no replacement."""
         with self.spares.pop() if self.spares else self.pool.lease() as session:
             session._core._seat.carry_files = False
@@ -81,7 +81,7 @@ class Subject:
 
     def can_spare(self, size: int) -> bool:
         """Whether the engine's machine could lose this much memory for a moment."""
-        seen = self.surroundings
+        seen = self.system_info
         # gVisor gives the sandbox's limit as the size of the machine.
         free: int = self.engine.memory if seen["gvisor"] else seen["free_memory"]
         return size < free * 0.75

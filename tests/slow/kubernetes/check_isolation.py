@@ -10,7 +10,7 @@ from slow.kubernetes.cluster import FOLDER, MANIFESTS, get, killed, kubectl
 
 from kernelpool import BackendError, Limits
 from kernelpool.backends import create_backend
-from kernelpool.backends.kubernetes import handover
+from kernelpool.backends.kubernetes import bootstrap
 from support.cells import evaluate, in_thread
 
 
@@ -59,31 +59,35 @@ def test_full_workspace_stays_within_what_the_kubelet_would_evict_it_for(make_po
     assert volumes["workspace"]["sizeLimit"] in ("2031616", "1984Ki")
 
 
-async def test_witness_waits_for_as_long_as_the_others_pull_the_image(pool, monkeypatch):
+async def test_unconfined_pod_waits_for_as_long_as_the_others_pull_the_image(pool, monkeypatch):
     source = "import signal\ndef left(): print('{\"seconds\": %d}' % signal.alarm(0), flush=True)"
     backend = create_backend("kubernetes")
     try:
         await backend.open(pool._core._spec)
-        monkeypatch.setattr(handover, "_source", lambda: source)
-        pod = await backend._launch("witness", handover.order("left"))
+        monkeypatch.setattr(bootstrap, "_source", lambda: source)
+        pod = await backend._launch("unconfined", bootstrap.order("left"))
         assert await pod.answer() == {"seconds": 0}
         await pod.destroy()
     finally:
         await backend.close()
 
 
-def test_verify_finds_every_wall_but_the_waived_one(pool_options):
+def test_verify_finds_every_restriction_but_the_waived_one(pool_options):
     flags = [f"--{name}={pool_options[name]}" for name in ("backend", "namespace", "image")]
     flags += ["--waive=noexec", "--memory=256m", "--preload=none", "--json"]
     done = subprocess.run([sys.executable, "-m", "kernelpool", "verify", *flags], stdout=-1)
     report = json.loads(done.stdout)
-    others = {wall["wall"]: wall for wall in report["walls"] if wall["state"] != "holds"}
-    assert [wall["state"] for wall in others.values()] == ["waived"], others
+    others = {
+        restriction["wall"]: restriction
+        for restriction in report["walls"]
+        if restriction["state"] != "holds"
+    }
+    assert [restriction["state"] for restriction in others.values()] == ["waived"], others
     assert report["host"]["network policy"] == "enforced"
     assert done.returncode == 0
 
 
-def test_one_refusal_names_every_missing_wall(make_pool):
+def test_one_refusal_names_every_missing_restriction(make_pool):
     with pytest.raises(BackendError, match=r"podPidsLimit.*waive=\['noexec', 'processes'\]"):
         make_pool(waive=(), limits=Limits(memory="256m", pids=64))
 
@@ -112,7 +116,7 @@ def test_policy_that_is_accepted_but_not_enforced_is_refused(make_pool):
         assert waived.run("import socket; socket.socket()").error.name == "OSError"
 
 
-def test_policy_that_stops_the_witness_too_proves_nothing(make_pool):
+def test_policy_that_stops_the_unconfined_pod_too_proves_nothing(make_pool):
     everyone = [{"op": "replace", "path": "/spec/podSelector", "value": {}}]
     kubectl("patch", "networkpolicy", "sandboxes", "--type=json", "-p", json.dumps(everyone))
     try:

@@ -1,4 +1,4 @@
-"""The tight settings that people copy: they work, and each wall explains itself."""
+"""The tight settings that people copy: they work, and each limit explains itself."""
 
 import pytest
 
@@ -63,7 +63,7 @@ while time.process_time() - cpu < 0.5: pass
         ("import numpy; numpy.ones(2**50)", "256 MiB"),
     ],
 )
-def test_wall_explains_itself_and_keeps_the_state(tight, code, words):
+def test_limit_explains_itself_and_keeps_the_state(tight, code, words):
     result = tight.run(code)
     evaluate(tight, "held = None\nimport os; assert os.system('rm -f big /tmp/big') == 0")
     assert result.state == "kept"
@@ -74,7 +74,7 @@ def test_wall_explains_itself_and_keeps_the_state(tight, code, words):
 @pytest.mark.parametrize(
     "code", ["1 / 0", "open('absent')", "print('No space left on device')", WOULD_BLOCK]
 )
-def test_no_wall_is_blamed_for_an_ordinary_cell(tight, code):
+def test_no_limit_is_blamed_for_an_ordinary_cell(tight, code):
     assert tight.run(code).notice is None
 
 

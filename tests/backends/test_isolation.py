@@ -1,4 +1,4 @@
-"""Each wall by its effect, from inside a sandbox."""
+"""Each restriction by its effect, from inside a sandbox."""
 
 from __future__ import annotations
 
@@ -238,7 +238,7 @@ async def test_everyday_work_passes_the_filter(open_backend: Opener) -> None:
     assert await ask(sandbox, work) == [[1, 2], 4, 1225, True, "a.db\n", 7]
 
 
-async def test_no_host_variable_or_proxy_setting_gets_in(
+async def test_no_host_environment_variable_or_proxy_setting_gets_in(
     daemon: Daemon, open_backend: Opener, monkeypatch: pytest.MonkeyPatch, tmp_path: Path
 ) -> None:
     proxies = {"proxies": {"default": {"httpProxy": "http://secret@proxy.invalid"}}}

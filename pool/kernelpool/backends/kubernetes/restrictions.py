@@ -1,4 +1,4 @@
-"""A Spec in the terms of a pod, and the refusal when a wall would be missing. No I/O."""
+"""A Spec in the terms of a pod, and the error for a missing restriction. No I/O."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from typing import Any
 from ...errors import BackendError
 from ...spec import LABEL, UID, WORKSPACE, Spec
 from ...text import one_line
-from . import bpf, handover
+from . import bootstrap, bpf
 
 #: The NetworkPolicy selects the pods that have this label with the value "sandbox".
 ROLE = f"{LABEL}-role"
 
 _LARGEST_PAGE = 64 * 1024
 
-_MENDS = {
+_FIXES = {
     "seccomp": "use x86_64 or aarch64 nodes",
     "memory": "enable the nodes' memory cgroup",
     "swap": "set the kubelet's memorySwap.swapBehavior to NoSwap",
     "cpu": "set the kubelet's cpuCFSQuota",
     "processes": "set the kubelet's podPidsLimit, and limits.pids to no less",
     "disk": "use Kubernetes 1.22+ and an image that has no VOLUME and a closed /root",
-    "noexec": "Kubernetes has no mend for it",
+    "noexec": "Kubernetes has no fix for it",
     "network": "leave allow_hosts out",
     "network-policy": (
         "apply deploy/kubernetes/sandboxes.yaml, with a network plugin that enforces policies"
@@ -32,20 +32,21 @@ _MENDS = {
 
 
 def require(missing: Mapping[str, str], spec: Spec) -> None:
-    """Refuse to go on without a wall, unless the user has waived it. `missing` has the evidence."""
-    walls = sorted(set(missing) - spec.waive)
+    """Raise if a restriction is missing and not waived. `missing` has the evidence."""
+    restrictions = sorted(set(missing) - spec.waive)
     if "network-policy" in missing and missing.keys() & {"network", "seccomp"}:
         raise BackendError(
             f"Sandboxes would have a network: they can make IP sockets, and "
-            f"{missing['network-policy']}. To mend it, {_MENDS['network-policy']}."
+            f"{missing['network-policy']}. To fix it, {_FIXES['network-policy']}."
         )
-    if walls:
+    if restrictions:
         told = "; ".join(
-            f"{wall} ({one_line(missing[wall], 120)}: {_MENDS[wall]})" for wall in walls
+            f"{restriction} ({one_line(missing[restriction], 120)}: {_FIXES[restriction]})"
+            for restriction in restrictions
         )
         raise BackendError(
-            f"This cluster cannot apply these walls: {told}. "
-            f"To accept the risk, set waive={sorted({*walls, *spec.waive})}."
+            f"This cluster cannot apply these restrictions: {told}. "
+            f"To accept the risk, set waive={sorted({*restrictions, *spec.waive})}."
         )
 
 
@@ -58,9 +59,11 @@ def foreseen_gaps(spec: Spec) -> dict[str, str]:
 def reported_gaps(answer: Mapping[str, Any]) -> dict[str, str]:
     """From a sandbox's answer to `confinement`."""
     missing = answer.get("missing")
-    if not isinstance(missing, dict) or not missing.keys() <= _MENDS.keys():
-        raise BackendError("A sandbox gave no report on its walls. Check the image's `python`.")
-    return {wall: one_line(str(evidence), 120) for wall, evidence in missing.items()}
+    if not isinstance(missing, dict) or not missing.keys() <= _FIXES.keys():
+        raise BackendError(
+            "A sandbox gave no report on its restrictions. Check the image's `python`."
+        )
+    return {restriction: one_line(str(evidence), 120) for restriction, evidence in missing.items()}
 
 
 def _needs_ip_sockets(spec: Spec) -> bool:
@@ -69,8 +72,8 @@ def _needs_ip_sockets(spec: Spec) -> bool:
 
 
 def confinement(spec: Spec) -> bytes:
-    """Has a pod put up the rest of its walls, and then run the Spec's command."""
-    return handover.order(
+    """Has a pod apply its other restrictions, and then run the Spec's command."""
+    return bootstrap.order(
         "confine",
         command=spec.command,
         limits={n: getattr(spec.limits, n) for n in ("memory", "cpus", "pids", "open_files")},
@@ -85,7 +88,7 @@ def pod_spec(spec: Spec) -> dict[str, Any]:
     container = {
         "name": "sandbox",
         "image": spec.image,
-        "command": handover.RECEIVER,
+        "command": bootstrap.RECEIVER,
         "workingDir": WORKSPACE,
         # This file is on the node's disk, has no cap, and is copied into the pod's status. It
         # cannot be turned off, so it goes into a folder that a cell cannot enter.

@@ -14,13 +14,13 @@ import time
 
 from ...errors import BackendError
 from ...tasks import log
-from .api import Api, Json, Refusal
+from .api import Api, ClusterError, Json
 
 TERM_SECONDS = 60
 _RENEW_SECONDS = TERM_SECONDS / 4
 
 
-class Anchor:
+class OwnerJob:
     def __init__(self, api: Api, labels: dict[str, str], pod_spec: Json) -> None:
         self._api = api
         self._labels = labels
@@ -40,11 +40,11 @@ class Anchor:
                 self._renewed = now
         return {"apiVersion": "batch/v1", "kind": "Job", "name": self._name, "uid": self._uid}
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """Have the next `reference` ask whether the Job is still there."""
         self._renewed = -math.inf
 
-    async def keep(self) -> None:
+    async def keep_alive(self) -> None:
         while True:
             await asyncio.sleep(_RENEW_SECONDS / 3)
             try:
@@ -78,7 +78,7 @@ class Anchor:
         change = {"spec": {"activeDeadlineSeconds": age + TERM_SECONDS}}
         try:
             job = await self._api.call("PATCH", f"{self._api.jobs}/{self._name}", body=change)
-        except Refusal as refusal:
+        except ClusterError as refusal:
             if refusal.status != 404:
                 raise
             return False
