@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal, TypedDict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from .allowlist import Allowlist
 from .errors import LimitExceeded
@@ -18,63 +18,71 @@ DEFAULT_PRELOAD = ("numpy", "pandas", "matplotlib.pyplot")
 HostPath = str | os.PathLike[str]
 
 
-class Options(TypedDict, total=False):
-    """The keyword arguments of Pool and AsyncPool. Settings has their defaults."""
+Options = dict[str, Any]
+"""Keyword arguments for Pool and AsyncPool: some of the fields of Settings."""
 
-    warm: int
-    max_sessions: int | None
-    max_waiting: int
-    lease_timeout: float
-    timeout: float
-    on_timeout: Literal["replace", "interrupt"]
-    idle_timeout: float | None
-    max_lifetime: float | None
-    limits: Limits
-    image: str | None
-    backend: str
-    runtime: str | None
-    namespace: str | None
-    node_selector: Mapping[str, str] | None
-    pull_secrets: Iterable[str]
-    preload: Iterable[str] | None
-    setup: str | None
-    env: Mapping[str, str] | None
-    mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None
-    waive: Iterable[str]
-    allow_hosts: Iterable[str]
-    checkpoints: bool
-    store: HostPath | None
-    store_size: int | str
-    store_expiry: float | None
+# The groups of settings, which are the headings in a command's --help.
+LIMITS, SANDBOX, ENGINE, LEASES, STORE = "Limits", "Sandbox", "Engine", "Leases", "Checkpoints"
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _setting(default: _T, group: str, parser: str, help: str, *, secret: bool = False) -> _T:
+    """`parser` names one in cli/parsers.py. A "?" after it lets the command line say "none"."""
+    metadata = {"group": group, "parser": parser, "help": help}
+    return field(default=default, repr=not secret, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    warm: int = 2
-    max_sessions: int | None = None
-    max_waiting: int = 256
-    lease_timeout: float = 30
-    timeout: float = 30
-    on_timeout: Literal["replace", "interrupt"] = "replace"
-    idle_timeout: float | None = 900
-    max_lifetime: float | None = None
-    limits: Limits = field(default_factory=Limits)
-    image: str | None = None
-    backend: str = "auto"
-    runtime: str | None = None
-    namespace: str | None = None
-    node_selector: Mapping[str, str] | None = None
-    pull_secrets: Iterable[str] = ()
-    preload: Iterable[str] | None = None  # None is DEFAULT_PRELOAD, as far as the image has it
-    setup: str | None = field(default=None, repr=False)
-    env: Mapping[str, str] | None = field(default=None, repr=False)
-    mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None = None
-    waive: Iterable[str] = ()
-    allow_hosts: Iterable[str] = ()
-    checkpoints: bool = False
-    store: HostPath | None = None
-    store_size: int | str = "10g"
-    store_expiry: float | None = 30 * 24 * 3600
+    """Each field is an argument of Pool, and a flag, environment variable and key of a file."""
+
+    timeout: float = _setting(30, LIMITS, "SECONDS", "How long a cell may run.")
+    limits: Limits = field(default_factory=Limits, metadata={"help": "What one sandbox may use."})
+    on_timeout: Literal["replace", "interrupt"] = _setting(
+        "replace", SANDBOX, "NAME", "At the timeout: replace, or interrupt."
+    )
+    preload: Iterable[str] | None = _setting(
+        None, SANDBOX, "NAMES", "Modules to import while warming, instead of the usual ones."
+    )
+    setup: str | None = _setting(None, SANDBOX, "TEXT", "Code to run while warming.", secret=True)
+    env: Mapping[str, str] | None = _setting(
+        None, SANDBOX, "PAIRS", "Environment variables to pass in.", secret=True
+    )
+    mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None = _setting(
+        None, SANDBOX, "MOUNTS", "Host folders to mount, read-only."
+    )
+    allow_hosts: Iterable[str] = _setting(
+        (), SANDBOX, "NAMES", "Hosts that cells may reach over HTTP and HTTPS."
+    )
+    image: str | None = _setting(
+        None, SANDBOX, "NAME?", "An image with Python 3.10+ and ipykernel."
+    )
+    runtime: str | None = _setting(None, SANDBOX, "NAME?", "The OCI runtime; runsc is gVisor.")
+    namespace: str | None = _setting(None, SANDBOX, "NAME?", "Kubernetes: the pods' namespace.")
+    node_selector: Mapping[str, str] | None = _setting(
+        None, SANDBOX, "PAIRS", "Kubernetes: labels that a node must have."
+    )
+    pull_secrets: Iterable[str] = _setting((), SANDBOX, "NAMES", "Kubernetes: image pull secrets.")
+    waive: Iterable[str] = _setting(
+        (), SANDBOX, "NAMES", "Controls to go without, if the engine cannot apply them."
+    )
+    backend: str = _setting("auto", ENGINE, "NAME", "auto, docker, podman, oci or kubernetes.")
+    warm: int = _setting(2, LEASES, "INTEGER", "Sandboxes kept ready.")
+    max_sessions: int | None = _setting(
+        None, LEASES, "INTEGER?", "Leases at once; by memory if not set."
+    )
+    max_waiting: int = _setting(256, LEASES, "INTEGER", "Callers that may wait for a lease.")
+    lease_timeout: float = _setting(30, LEASES, "SECONDS", "How long a caller waits for a lease.")
+    idle_timeout: float | None = _setting(900, LEASES, "SECONDS?", "How long a lease may be idle.")
+    max_lifetime: float | None = _setting(None, LEASES, "SECONDS?", "How long a lease may last.")
+    checkpoints: bool = _setting(False, STORE, "SWITCH", "Restore the variables after a failure.")
+    store: HostPath | None = _setting(None, STORE, "PATH?", "A folder where idle sessions sleep.")
+    store_size: int | str = _setting("10g", STORE, "SIZE", "How much the store may hold.")
+    store_expiry: float | None = _setting(
+        30 * 24 * 3600, STORE, "SECONDS?", "How long a session sleeps in the store."
+    )
 
     def __post_init__(self) -> None:
         whole_number("warm", self.warm, 0)
@@ -111,7 +119,7 @@ class Settings:
         hosts = Allowlist(names("allow_hosts", self.allow_hosts or ()))
         object.__setattr__(self, "allow_hosts", hosts.entries)
         object.__setattr__(self, "env", _environment(self.env))
-        object.__setattr__(self, "waive", _walls(self.waive))
+        object.__setattr__(self, "waive", _waived(self.waive))
         object.__setattr__(self, "pull_secrets", names("pull_secrets", self.pull_secrets or ()))
         _check_placement(self)
 
@@ -121,12 +129,28 @@ class Settings:
         return min(max(self.timeout, 5), 30)
 
 
+def describe_settings() -> str:
+    """One line for each argument of Pool, with its default and meaning. Times are in seconds."""
+    lines = []
+    for each in fields(Settings):
+        default = f"{each.type}()" if each.default is MISSING else repr(each.default)
+        lines.append(f"{each.name}={default}: {each.metadata['help']}")
+    return "\n".join(lines)
+
+
+def arguments_of(
+    _: Callable[_P, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, _P], None]]:
+    """`@arguments_of(Settings)` on an `__init__` has type checkers check its `**options`."""
+    return lambda init: init
+
+
 def check_options(given: Iterable[str]) -> None:
     """The commands take limits and settings side by side, so people try that in Python too."""
     for name in given:
         if name in Limits.__annotations__:
             raise TypeError(f"{name} is a limit. Give it as limits=Limits({name}=...).")
-        if name not in Options.__annotations__:
+        if name not in Settings.__annotations__:
             raise TypeError(f"A pool has no argument {name!r}.")
 
 
@@ -173,11 +197,11 @@ def _modules(preload: object) -> tuple[str, ...]:
     return modules
 
 
-def _walls(waive: object) -> frozenset[str]:
-    walls = frozenset(names("waive", waive or ()))
-    if unknown := sorted(walls - WAIVABLE):
+def _waived(waive: object) -> frozenset[str]:
+    controls = frozenset(names("waive", waive or ()))
+    if unknown := sorted(controls - WAIVABLE):
         raise ValueError(f"waive: {unknown[0]!r} is not one of {', '.join(sorted(WAIVABLE))}.")
-    return walls
+    return controls
 
 
 def _check_placement(settings: Settings) -> None:
@@ -200,10 +224,10 @@ def _environment(env: object) -> dict[str, str]:
     if env is None:
         return {}
     if not isinstance(env, Mapping):
-        raise ValueError("env must map the names of variables to their values.")
+        raise ValueError("env must map the names of environment variables to their values.")
     for name, value in env.items():
         if not isinstance(name, str) or not re.fullmatch("[^=\0\ud800-\udfff]+", name):
-            raise ValueError(f"env: {name!r} is not a variable's name.")
+            raise ValueError(f"env: {name!r} is not an environment variable's name.")
         # The value may be a secret, so no message repeats it.
         if not isinstance(value, str) or re.search("[\0\ud800-\udfff]", value):
             raise ValueError(f"env: the value of {name} must be text, with no NUL.")

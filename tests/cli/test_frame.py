@@ -12,10 +12,10 @@ import pytest
 from kernelpool import KernelPoolError
 from kernelpool.cli import prune
 from kernelpool.cli.commands import COMMANDS
-from kernelpool.cli.decoding import decode
-from kernelpool.cli.demo.story import new_folder
+from kernelpool.cli.demo.steps import new_folder
 from kernelpool.cli.errors import needs_extra
 from kernelpool.cli.terminal import Printer
+from kernelpool.decoding import decode
 
 
 def test_version(cli):
@@ -75,6 +75,8 @@ def test_a_missing_extra_gives_the_command_that_adds_it():
         ("# coding: utf-8\n", "utf-16"),
         ("# -*- coding: cp1252 -*-\n", "cp1252"),
         ("#!/usr/bin/env python\n# vim: set fileencoding=latin-1 :\n", "latin-1"),
+        ("# é\n# coding: latin-1, for é\n", "latin-1"),
+        ("\n# coding: cp1252\n", "cp1252"),
         ("x = 1\n# coding: ascii\n", "utf-8"),
     ],
 )

@@ -8,9 +8,9 @@ import pytest
 import typer
 
 from kernelpool import Limits
-from kernelpool.cli import kinds, settings
-from kernelpool.cli.settings import LEASES, POOL_SETTINGS, Chosen, Setting, takes_settings
-from kernelpool.config import Options
+from kernelpool.cli import parsers, settings
+from kernelpool.cli.settings import POOL_SETTINGS, CommandSettings, Setting, takes_settings
+from kernelpool.config import LEASES, Settings, describe_settings
 
 
 @pytest.fixture
@@ -19,11 +19,11 @@ def choose(cli, monkeypatch):
 
     def choose(*flags, toml=None, without=(), **variables):
         app, seen = typer.Typer(), []
-        own = [Setting("door", kinds.INTEGER, "", default=8), Setting("lit", kinds.SWITCH, "")]
+        own = [Setting("level", parsers.INTEGER, "", default=8), Setting("lit", parsers.SWITCH, "")]
 
         @app.command()
         @takes_settings(without=without, own=own)
-        def record(settings: Chosen):
+        def record(settings: CommandSettings):
             seen.append(settings)
 
         if toml is not None:
@@ -41,23 +41,32 @@ def choose(cli, monkeypatch):
 
 def test_every_argument_of_pool_and_limits_is_a_setting_and_is_documented():
     names = {setting.name for setting in POOL_SETTINGS}
-    arguments = {*Options.__annotations__, *inspect.signature(Limits).parameters} - {"limits"}
-    assert names == arguments
+    arguments = {*inspect.signature(Settings).parameters, *inspect.signature(Limits).parameters}
+    assert names == arguments - {"limits"}
     manual = Path(__file__).parents[2].joinpath("docs/cli.md").read_text()
     assert names - set(re.findall(r"`(\w+)`", manual)) == set()
 
 
-def test_variables_beat_the_file_and_flags_beat_both(choose):
-    toml = "warm = 1\ntimeout = 1\ndoor = 1\nlit = true\n[limits]\npids = 21\ncpus = 1"
-    chosen = choose("--door=3", "--cpus=3", "--no-lit", toml=toml, TIMEOUT="2", DOOR="2", CPUS="2")
+def test_the_help_text_gives_every_argument_with_its_default_and_meaning():
+    lines = describe_settings().splitlines()
+    assert [line.partition("=")[0] for line in lines] == [*inspect.signature(Settings).parameters]
+    assert "warm=2: Sandboxes kept ready." in lines
+    assert "limits=Limits(): What one sandbox may use." in lines
+
+
+def test_environment_variables_beat_the_file_and_flags_beat_both(choose):
+    toml = "warm = 1\ntimeout = 1\nlevel = 1\nlit = true\n[limits]\npids = 21\ncpus = 1"
+    chosen = choose(
+        "--level=3", "--cpus=3", "--no-lit", toml=toml, TIMEOUT="2", LEVEL="2", CPUS="2"
+    )
     assert chosen.pool == {"warm": 1, "timeout": 2, "limits": Limits(pids=21, cpus=3)}
-    assert (chosen["door"], chosen["lit"]) == (3, False)
+    assert (chosen["level"], chosen["lit"]) == (3, False)
 
 
 def test_only_what_was_given_is_passed_on_and_no_file_is_read_unasked(choose):
     Path("kernelpool.toml").write_text("warm = 9")
     chosen = choose(WARM="", CONFIG="kernelpool.toml", PORT_8000_TCP="tcp://x", SERVICE_HOST="x")
-    assert (chosen.pool, chosen["door"]) == ({}, 8)
+    assert (chosen.pool, chosen["level"]) == ({}, 8)
 
 
 def test_a_command_passes_over_settings_that_it_left_out_and_has_no_flag_for_them(choose):
@@ -117,7 +126,7 @@ def test_a_file_saved_on_windows(choose, encoding):
         ({"TIMEOUT": "1,5"}, "KERNELPOOL_TIMEOUT must be seconds"),
     ],
 )
-def test_a_mistake_is_named_with_its_place(choose, given, message):
+def test_a_mistake_is_named_with_its_source(choose, given, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         choose(**given)
 

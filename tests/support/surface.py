@@ -84,7 +84,7 @@ def _python():
     for name, kind in _RETURNED.items():
         yield from _class_facts(name, kind)
     defaults = inspect.signature(config.Settings).parameters
-    for name in config.Options.__annotations__:
+    for name in defaults:
         yield f"Pool: takes {name} = {defaults[name].default!r}"
     yield from (f"Result.status: may be {status}" for status in get_args(result.Status))
     yield from (f"Result.state: may be {fate}" for fate in get_args(result.Fate))

@@ -38,7 +38,7 @@ def test_missing_restriction_gives_exit_code_1_unless_it_is_waived(capsys, weake
     table = capsys.readouterr().out
     assert re.search(r"^processes +open +a cell started 32 more", table, re.M)
     assert re.search(r"^cgroup +v[12]$", table, re.M)
-    assert table.endswith("16 of 17 walls hold. Open: processes.\n")
+    assert table.endswith("16 of 17 controls hold. Open: processes.\n")
 
     assert main([*command, "--waive", "processes,noexec"]) == 0
     table = capsys.readouterr().out

@@ -58,8 +58,8 @@ def _assemble() -> Any:
         add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
     app.callback()(_root)
-    for name, place in COMMANDS:
-        module, _, attribute = place.partition(":")
+    for name, target in COMMANDS:
+        module, _, attribute = target.partition(":")
         command = getattr(importlib.import_module(f".{module}", __package__), attribute)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
@@ -67,18 +67,18 @@ def _assemble() -> Any:
             app.command(name)(command)
     root: Any = typer.main.get_command(app)
     root.commands = {name: root.commands[name] for name, _ in COMMANDS}  # Typer puts groups last
-    _untype_switches(root, None)
+    _hide_switch_metavars(root, None)
     return root
 
 
-def _untype_switches(command: Any, parent: Any) -> None:
+def _hide_switch_metavars(command: Any, parent: Any) -> None:
     """Typer's help shows <bool> after a switch, as if it took a value."""
     context = command.context_class(command, parent, **command.context_settings)
     for parameter in command.get_params(context):
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""
     for inner in getattr(command, "commands", {}).values():
-        _untype_switches(inner, context)
+        _hide_switch_metavars(inner, context)
 
 
 def _show_version(wanted: bool) -> None:

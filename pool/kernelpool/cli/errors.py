@@ -17,7 +17,7 @@ INTERRUPTED = 130
 BROKEN_PIPE = 141
 
 # What a path in the arguments can cause. Any other OSError is not the user's doing.
-_MENDS: dict[int | None, str] = {
+_FIXES: dict[int | None, str] = {
     errno.ENOENT: "Check the path.",
     errno.ENOTDIR: "Check the path.",
     errno.ENAMETOOLONG: "Check the path.",
@@ -58,10 +58,10 @@ def _explain(error: Exception) -> tuple[str, int]:
     if isinstance(error, ValueError | LimitExceeded):
         return str(error), USAGE
     if isinstance(error, OSError):
-        place = f"{error.filename}: " if error.filename else ""
-        mend = _MENDS.get(error.errno, "")
+        prefix = f"{error.filename}: " if error.filename else ""
+        fix = _FIXES.get(error.errno, "")
         cause = _sentence(error.strerror or str(error))
-        return f"{place}{cause} {mend}", USAGE if error.errno in _MENDS else FAILURE
+        return f"{prefix}{cause} {fix}", USAGE if error.errno in _FIXES else FAILURE
     cause = _sentence(f"{type(error).__name__}: {error}")
     return f"Unexpected {cause} Set KERNELPOOL_DEBUG=1 to see the traceback.", FAILURE
 

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from .settings import LEASES, LIMITS, SANDBOX, STORE, Chosen, takes_settings
+from ..config import LEASES, LIMITS, SANDBOX, STORE
+from .settings import CommandSettings, takes_settings
 
 app = typer.Typer(help="Build the image that sandboxes run.")
 
@@ -15,7 +16,7 @@ app = typer.Typer(help="Build the image that sandboxes run.")
 @app.command()
 @takes_settings(without=[LIMITS, SANDBOX, LEASES, STORE])
 def build(
-    settings: Chosen,
+    settings: CommandSettings,
     packages: Annotated[
         list[str] | None,
         typer.Option("--with", metavar="PKG", help="A package to add, as for pip. Repeatable."),

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from ..config import LEASES
 from ..jupyter import kernelspec
-from .settings import LEASES, Chosen, takes_settings
+from .settings import CommandSettings, takes_settings
 from .single import single_session
 
 app = typer.Typer(help="Offer a sandbox to Jupyter as a kernel.")
@@ -20,7 +21,7 @@ app = typer.Typer(help="Offer a sandbox to Jupyter as a kernel.")
     without=[LEASES, "store", "store_size", "store_expiry"], defaults=kernelspec.DEFAULTS
 )
 def install(
-    settings: Chosen,
+    settings: CommandSettings,
     name: Annotated[str, typer.Option(metavar="NAME", help="The kernel's name.")] = "kernelpool",
     sys_prefix: Annotated[
         bool, typer.Option("--sys-prefix", help="For this Python environment, not for this user.")

@@ -7,13 +7,13 @@ import signal
 
 from ..config import Options
 from .errors import needs_extra, say
-from .settings import Chosen, takes_settings
+from .settings import CommandSettings, takes_settings
 
 _FOR_MANY = ["max_sessions", "max_waiting", "lease_timeout", "store", "store_size", "store_expiry"]
 
 
 @takes_settings(without=_FOR_MANY)
-def mcp(settings: Chosen) -> None:
+def mcp(settings: CommandSettings) -> None:
     """Give an MCP client a sandbox, over standard input and output."""
     with needs_extra("server"):
         from ..pool import AsyncPool

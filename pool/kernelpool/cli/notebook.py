@@ -11,6 +11,7 @@ from pathlib import Path
 from nbformat import NotebookNode
 
 from ..config import Options, check_code
+from ..decoding import decode
 from ..jupyter import ipynb
 from ..jupyter.driver import Driver
 from ..jupyter.runner import Runner, passed, runnable
@@ -19,7 +20,6 @@ from ..result import Result
 from ..sync import Session
 from ..text import count, one_line
 from . import errors, outputs
-from .decoding import decode
 from .single import single_session
 from .terminal import Printer
 
@@ -58,9 +58,11 @@ def run_notebook(
                 if code:
                     break
             if output and results:
-                _spare(session, path, output, printer)
-                room = options.get("limits", Limits()).workspace
-                complete = outputs.save(session, _sum(results), before, output, room, printer.say)
+                _protect_notebook(session, path, output, printer)
+                max_bytes = options.get("limits", Limits()).workspace
+                complete = outputs.save(
+                    session, _merge(results), before, output, max_bytes, printer.say
+                )
         finally:
             runner.fill()
             ipynb.write(notebook, target)
@@ -111,13 +113,13 @@ def _show_failure(printer: Printer, result: Result) -> None:
     printer.finish(result)
 
 
-def _sum(results: list[Result]) -> Result:
+def _merge(results: list[Result]) -> Result:
     """The run as one cell, for its files. Its plots are in the notebook."""
     files = [file for result in results for file in result.files]
     return dataclasses.replace(results[-1], files=files, images=[])
 
 
-def _spare(session: Session, notebook: Path, output: Path, printer: Printer) -> None:
+def _protect_notebook(session: Session, notebook: Path, output: Path, printer: Printer) -> None:
     """A file that a cell made must not land on the notebook itself."""
     with contextlib.suppress(ValueError, FileNotFoundError, NotADirectoryError):
         session.files.remove(name := notebook.resolve().relative_to(output.resolve()))

@@ -40,10 +40,10 @@ def save(
     result: Result,
     before: list[FileInfo],
     folder: Path,
-    room: int,
+    max_bytes: int,
     say: Callable[[str], None],
 ) -> bool:
-    """Save what the cell made, up to `room` bytes of files. False if some of it could not be.
+    """Save what the cell made, up to `max_bytes` bytes of files. False if some of it could not be.
 
     `before` lists the workspace as it was when the cell began.
     """
@@ -54,7 +54,7 @@ def save(
     saved, failures = [], []
     for file in (file for file in files if file.path not in hidden):
         try:
-            room -= _fetch(session, file, folder, room)
+            max_bytes -= _fetch(session, file, folder, max_bytes)
         except (OSError, LimitExceeded) as error:
             failures.append(f"{file.path} ({getattr(error, 'strerror', None) or error})")
         else:
@@ -78,21 +78,21 @@ def _changed(session: Session, result: Result, before: list[FileInfo]) -> list[F
     return [file for file in session.files.list() if file.path in touched or file not in known]
 
 
-def _fetch(session: Session, file: FileInfo, folder: Path, room: int) -> int:
+def _fetch(session: Session, file: FileInfo, folder: Path, max_bytes: int) -> int:
     # Sparse files and hard links can add up to far more than the workspace holds.
-    if file.size > room:
+    if file.size > max_bytes:
         raise LimitExceeded("the files add up to more than the workspace's size")
     parent, _, name = file.path.rpartition("/")
-    place = Landing(folder).folder(parent)
-    if (place / name).is_dir():
+    target = Landing(folder).folder(parent)
+    if (target / name).is_dir():
         raise OSError(errno.EISDIR, "a folder has that name")
     # By way of an empty folder: a process that still runs could turn the file into a tree.
-    with tempfile.TemporaryDirectory(dir=place, prefix=".kernelpool-") as scratch:
+    with tempfile.TemporaryDirectory(dir=target, prefix=".kernelpool-") as scratch:
         fetched = session.files.download(file.path, Path(scratch, "file"))
         if not fetched.is_file():
             raise OSError(errno.EISDIR, "it is no longer a file")
         size = fetched.stat().st_size
-        os.replace(fetched, place / name)
+        os.replace(fetched, target / name)
     return size
 
 

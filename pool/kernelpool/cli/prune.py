@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 
 from ..backends import create_backend
+from ..config import LEASES, LIMITS, SANDBOX, STORE
 from ..text import count
-from .settings import LEASES, LIMITS, SANDBOX, STORE, Chosen, takes_settings
+from .settings import CommandSettings, takes_settings
 
 
 @takes_settings(without=[LIMITS, SANDBOX, LEASES, STORE])
-def prune(settings: Chosen) -> None:
+def prune(settings: CommandSettings) -> None:
     """Remove the stopped sandboxes that killed programs left. Running ones stay."""
     removed = asyncio.run(_sweep(settings.pool.get("backend", "auto")))
     for sandbox_id in removed:

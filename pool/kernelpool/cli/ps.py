@@ -8,16 +8,17 @@ from typing import Annotated, Any
 
 import typer
 
+from ..config import ENGINE, LEASES, LIMITS, SANDBOX, STORE
 from ..limits import MIB
 from ..text import one_line
 from ..wire import url_of
-from . import kinds
+from . import parsers
 from .errors import needs_extra
 from .serve import HOST, PORT, TOKENS
-from .settings import ENGINE, LEASES, LIMITS, SANDBOX, STORE, Chosen, Setting, takes_settings
+from .settings import CommandSettings, Setting, takes_settings
 
 _OWN = [
-    Setting("url", kinds.TEXT, "The service's URL, in place of --host and --port."),
+    Setting("url", parsers.TEXT, "The service's URL, in place of --host and --port."),
     HOST,
     PORT,
     Setting("token", TOKENS, "Whose sessions to list. Repeatable."),
@@ -26,14 +27,14 @@ _OWN = [
 
 @takes_settings(without=[LIMITS, SANDBOX, ENGINE, LEASES, STORE], own=_OWN)
 def ps(
-    settings: Chosen,
+    settings: CommandSettings,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """List the sessions of a running `kernelpool serve`."""
     if not settings["token"]:
         raise ValueError("Give the service's token, with --token or in KERNELPOOL_TOKEN.")
     url = settings["url"] or url_of(settings["host"], settings["port"])
-    stats, sessions = asyncio.run(_survey(url, settings["token"]))
+    stats, sessions = asyncio.run(_fetch(url, settings["token"]))
     if as_json:
         print(json.dumps({"stats": stats, "sessions": sessions}))
         return
@@ -44,7 +45,7 @@ def ps(
     print(one_line(summary.format(**stats)))
 
 
-async def _survey(url: str, tokens: list[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+async def _fetch(url: str, tokens: list[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     with needs_extra("server"):
         from ..remote.pool import AsyncRemotePool
 
@@ -58,10 +59,10 @@ async def _survey(url: str, tokens: list[str]) -> tuple[dict[str, Any], list[dic
 
 def _row(session: dict[str, Any]) -> tuple[str, str, str, str]:
     idle = session["idle_seconds"]
-    resting = f"idle {idle:.0f} s" if idle < 120 else f"idle {idle / 60:.0f} min"
+    idle_for = f"idle {idle:.0f} s" if idle < 120 else f"idle {idle / 60:.0f} min"
     return (
         one_line(session["sandbox_id"] or "-")[:12],
-        "running" if session["busy"] else resting,
+        "running" if session["busy"] else idle_for,
         f"{session['memory'] / MIB:,.0f} MiB" if session["memory"] else "-",
         one_line(session["name"]),
     )

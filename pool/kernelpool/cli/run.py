@@ -9,22 +9,22 @@ from typing import Annotated
 
 import typer
 
-from ..config import Options, check_code
+from ..config import LEASES, STORE, Options, check_code
+from ..decoding import decode, read_bounded
 from ..limits import Limits
 from ..result import Result
 from ..spec import WORKSPACE
 from ..sync import Session
 from ..text import count
 from . import errors, outputs
-from .decoding import decode, read_bounded
-from .settings import LEASES, STORE, Chosen, takes_settings
+from .settings import CommandSettings, takes_settings
 from .single import Inputs, check_inputs, single_session
 from .terminal import Printer
 
 
 @takes_settings(without=[LEASES, STORE])
 def run(
-    settings: Chosen,
+    settings: CommandSettings,
     file: Annotated[
         str | None,
         typer.Argument(metavar="FILE", help="A script, a notebook, or - for standard input."),
@@ -75,7 +75,7 @@ def _run_cell(
     printer, complete = Printer(), True
     with single_session(options, inputs, carry_files=output is not None) as session:
         if script:
-            _pose_as(session, script.name)
+            _set_script_name(session, script.name)
         before = session.files.list() if output else []
         result = session.run(code, on_output=None if as_json else printer)
         if as_json:
@@ -84,14 +84,14 @@ def _run_cell(
         else:
             printer.finish(result)
         if output:
-            room = options.get("limits", Limits()).workspace
-            complete = outputs.save(session, result, before, output, room, printer.say)
+            max_bytes = options.get("limits", Limits()).workspace
+            complete = outputs.save(session, result, before, output, max_bytes, printer.say)
         elif not as_json and (made := _made(result)):
             printer.say(f"The code made {made}. Add --output DIR to keep what it makes.")
     return errors.exit_code(result) or (0 if complete else errors.FAILURE)
 
 
-def _pose_as(session: Session, name: str) -> None:
+def _set_script_name(session: Session, name: str) -> None:
     """Scripts look for their data beside `__file__`, and name themselves by `sys.argv[0]`."""
     path = f"{WORKSPACE}/{name}"
     session.run(f"__file__ = {path!a}; __import__('sys').argv[:] = [{name!a}]", timeout=30)

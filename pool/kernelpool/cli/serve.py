@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from ..limits import real_number
 from ..wire import DEFAULT_HOST, DEFAULT_PORT
-from . import kinds
+from . import parsers
 from .errors import needs_extra
-from .settings import Chosen, Setting, takes_settings
+from .settings import CommandSettings, Setting, takes_settings
 
-HOST = Setting("host", kinds.NAME, "The service's address.", default=DEFAULT_HOST)
-PORT = Setting("port", kinds.INTEGER, "The service's port.", default=DEFAULT_PORT)
-TOKENS = kinds.Kind("TOKEN", "text, or a list of tokens", kinds.NAMES.read, many=True)
+HOST = Setting("host", parsers.NAME, "The service's address.", default=DEFAULT_HOST)
+PORT = Setting("port", parsers.INTEGER, "The service's port.", default=DEFAULT_PORT)
+TOKENS = parsers.Parser("TOKEN", "text, or a list of tokens", parsers.NAMES.read, many=True)
 
 _OWN = [
     HOST,
     PORT,
     Setting("token", TOKENS, "A client's token. Repeatable. One is made if none is given."),
-    Setting("server_names", kinds.NAMES, "What clients call it, besides localhost or an address."),
-    Setting("drain_timeout", kinds.SECONDS, "How long cells get after SIGTERM.", default=60),
-    Setting("log_level", kinds.NAME, "debug, info, warning or error.", default="info"),
+    Setting(
+        "server_names", parsers.NAMES, "What clients call it, besides localhost or an address."
+    ),
+    Setting("drain_timeout", parsers.SECONDS, "How long cells get after SIGTERM.", default=60),
+    Setting("log_level", parsers.NAME, "debug, info, warning or error.", default="info"),
 ]
 
 
 @takes_settings(own=_OWN)
-def serve(settings: Chosen) -> None:
+def serve(settings: CommandSettings) -> None:
     """Serve a pool over HTTP, MCP, and the protocols of E2B and Kernel Gateway."""
     with needs_extra("server"):
         from ..pool import AsyncPool

@@ -1,10 +1,10 @@
-"""The one way that a command takes settings: a TOML file, then variables, then flags.
+"""The one way that a command takes settings: a TOML file, then the environment, then flags.
 
     @takes_settings(
         without=[STORE, "max_waiting"],  # groups or names that mean nothing to this command
-        own=[Setting("port", kinds.INTEGER, "The port to listen on.", default=8000)],
+        own=[Setting("port", parsers.INTEGER, "The port to listen on.", default=8000)],
     )
-    def serve(settings: Chosen, quiet: Annotated[bool, typer.Option()] = False) -> None:
+    def serve(settings: CommandSettings, quiet: Annotated[bool, typer.Option()] = False) -> None:
         with Pool(**settings.pool) as pool:
             listen(pool, settings["port"])
 
@@ -13,7 +13,8 @@ file, KERNELPOOL_PORT or `--port`, the later winning. `settings.pool` holds what
 the command's `defaults={"timeout": 60}`, which --help then shows. One file serves every command:
 each passes over the settings that it lacks.
 
-A new argument of Pool or Limits is one line in POOL_SETTINGS, and one row in docs/cli.md.
+A new argument of Pool is one field of config.Settings, and a new limit one line in POOL_SETTINGS.
+Each needs a row in docs/cli.md.
 """
 
 from __future__ import annotations
@@ -21,65 +22,46 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
-from ..config import Options, Settings
+from ..config import LIMITS, Options, Settings
 from ..limits import Limits
-from . import kinds, sources
-from .kinds import INTEGER, NAME, NAMES, SECONDS, SIZE, Kind, or_none
+from . import parsers, sources
+from .parsers import INTEGER, SIZE, Parser, or_none
 
-# The groups, which are also the headings in --help.
-LIMITS, SANDBOX, ENGINE, LEASES, STORE = "Limits", "Sandbox", "Engine", "Leases", "Checkpoints"
 _OWN = "Options"
 
 
 @dataclass(frozen=True)
 class Setting:
     name: str
-    kind: Kind
+    parser: Parser
     help: str
     group: str = _OWN
     default: Any = None  # for a command's own; those of Pool and Limits are theirs
 
 
+def _declared(name: str, parser: str, help: str, group: str) -> Setting:
+    found: Parser = getattr(parsers, parser.removesuffix("?"))
+    help += " Repeatable." * found.many
+    return Setting(name, or_none(found) if parser.endswith("?") else found, help, group)
+
+
 POOL_SETTINGS = [
-    Setting("timeout", SECONDS, "How long a cell may run.", LIMITS),
+    *(_declared(f.name, **f.metadata) for f in fields(Settings) if f.name != "limits"),
     Setting("memory", SIZE, "Memory, with no swap.", LIMITS),
-    Setting("cpus", kinds.NUMBER, "CPU time, in cores.", LIMITS),
+    Setting("cpus", parsers.NUMBER, "CPU time, in cores.", LIMITS),
     Setting("pids", INTEGER, "Processes and threads.", LIMITS),
     Setting("open_files", INTEGER, "Open files of each process.", LIMITS),
-    Setting("workspace", SIZE, "Room in /workspace; a quarter of the memory if not set.", LIMITS),
-    Setting("tmp", SIZE, "Room in /tmp; an eighth of the memory if not set.", LIMITS),
+    Setting("workspace", SIZE, "Size of /workspace; a quarter of the memory if not set.", LIMITS),
+    Setting("tmp", SIZE, "Size of /tmp; an eighth of the memory if not set.", LIMITS),
     Setting("output", SIZE, "A cell's text; its head and tail are kept.", LIMITS),
     Setting("rich_output", SIZE, "A cell's images and HTML.", LIMITS),
     Setting("egress", SIZE, "A sandbox's traffic with the allowed hosts.", LIMITS),
-    Setting("on_timeout", NAME, "At the timeout: replace, or interrupt.", SANDBOX),
-    Setting("preload", NAMES, "Modules to import while warming, or none.", SANDBOX),
-    Setting("setup", kinds.TEXT, "Code to run while warming.", SANDBOX),
-    Setting("env", kinds.VARIABLES, "A variable to pass in. Repeatable.", SANDBOX),
-    Setting("mounts", kinds.MOUNTS, "A folder to show, read-only. Repeatable.", SANDBOX),
-    Setting("allow_hosts", NAMES, "Hosts that cells may reach over HTTP and HTTPS.", SANDBOX),
-    Setting("image", or_none(NAME), "An image with Python 3.10+ and ipykernel.", SANDBOX),
-    Setting("runtime", or_none(NAME), "The container runtime; runsc is gVisor.", SANDBOX),
-    Setting("namespace", or_none(NAME), "Kubernetes: the namespace of the pods.", SANDBOX),
-    Setting("node_selector", kinds.VARIABLES, "Kubernetes: a node's label. Repeatable.", SANDBOX),
-    Setting("pull_secrets", NAMES, "Kubernetes: the secrets that pull the image.", SANDBOX),
-    Setting("waive", NAMES, "Walls to go without, if the engine cannot apply them.", SANDBOX),
-    Setting("backend", NAME, "auto, docker, podman, oci or kubernetes.", ENGINE),
-    Setting("warm", INTEGER, "Sandboxes kept ready.", LEASES),
-    Setting("max_sessions", or_none(INTEGER), "Leases at once; by memory if not set.", LEASES),
-    Setting("max_waiting", INTEGER, "Callers that may wait for a lease.", LEASES),
-    Setting("lease_timeout", SECONDS, "How long a caller waits for a lease.", LEASES),
-    Setting("idle_timeout", or_none(SECONDS), "How long a lease may be idle.", LEASES),
-    Setting("max_lifetime", or_none(SECONDS), "How long a lease may last.", LEASES),
-    Setting("checkpoints", kinds.SWITCH, "Restore the variables after a failure.", STORE),
-    Setting("store", or_none(kinds.PATH), "A folder where idle sessions sleep.", STORE),
-    Setting("store_size", SIZE, "How much the store may hold.", STORE),
-    Setting("store_expiry", or_none(SECONDS), "How long a session sleeps there.", STORE),
 ]
 
 _LIMIT_FIELDS = inspect.signature(Limits).parameters
@@ -88,7 +70,7 @@ _known = {setting.name for setting in POOL_SETTINGS}  # and each command's own, 
 
 
 @dataclass(frozen=True, repr=False)
-class Chosen:
+class CommandSettings:
     """`pool` is for `Pool(**settings.pool)`, and `settings[name]` is one of the command's own."""
 
     pool: Options
@@ -101,9 +83,9 @@ class Chosen:
 def takes_settings(
     *, without: Collection[str] = (), own: Sequence[Setting] = (), defaults: Options | None = None
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Gives a command the flags, and fills its parameter `settings` with a Chosen."""
+    """Gives a command the flags, and fills its parameter `settings` with a CommandSettings."""
     shared = [s for s in POOL_SETTINGS if s.name not in without and s.group not in without]
-    taken, usual = [*own, *shared], dict(defaults or {})
+    taken, command_defaults = [*own, *shared], dict(defaults or {})
     _known.update(setting.name for setting in own)
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -113,13 +95,15 @@ def takes_settings(
         @functools.wraps(command)
         def with_settings(config: Path | None = None, **arguments: Any) -> None:
             flags = {s.name: arguments.pop(f"setting_{s.name}", None) for s in taken}
-            given = sources.gather({s.name: s.kind for s in taken}, _known, config, flags)
+            given = sources.gather({s.name: s.parser for s in taken}, _known, config, flags)
             mine = {setting.name: given.pop(setting.name, setting.default) for setting in own}
-            command(settings=Chosen(_pool_options(usual | given), mine), **arguments)
+            command(
+                settings=CommandSettings(_pool_options(command_defaults | given), mine), **arguments
+            )
 
         config = typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
         added = [_parameter("config", Annotated[Path | None, config])]
-        added += [_flag(setting, usual) for setting in taken]
+        added += [_flag(setting, command_defaults) for setting in taken]
         signature = inspect.Signature([*parameters.values(), *added])
         # Typer reads a command's options from these two.
         with_settings.__signature__ = signature  # type: ignore[attr-defined]
@@ -136,21 +120,21 @@ def _pool_options(given: dict[str, Any]) -> Options:
     if limits := {name: value for name, value in given.items() if name in _LIMIT_FIELDS}:
         options["limits"] = Limits(**limits)
     Settings(**options)  # a bad value should not wait for the command's slow work
-    return cast(Options, options)
+    return options
 
 
-def _flag(setting: Setting, usual: dict[str, Any]) -> inspect.Parameter:
-    flag, kind, default = sources.flag_name(setting.name), setting.kind, setting.default
+def _flag(setting: Setting, command_defaults: dict[str, Any]) -> inspect.Parameter:
+    flag, parser, default = sources.flag_name(setting.name), setting.parser, setting.default
     if field := _LIMIT_FIELDS.get(setting.name) or _POOL_FIELDS.get(setting.name):
-        default = usual.get(setting.name, field.default)
+        default = command_defaults.get(setting.name, field.default)
     option = typer.Option(
-        f"{flag}/--no-{flag[2:]}" if kind is kinds.SWITCH else flag,
-        metavar=kind.metavar or None,
+        f"{flag}/--no-{flag[2:]}" if parser is parsers.SWITCH else flag,
+        metavar=parser.metavar or None,
         help=f"{setting.help} Default: {default}." if default else setting.help,
         show_default=False,
         rich_help_panel=setting.group,
     )
-    given: Any = bool if kind is kinds.SWITCH else list[str] if kind.many else str
+    given: Any = bool if parser is parsers.SWITCH else list[str] if parser.many else str
     return _parameter(f"setting_{setting.name}", Annotated[given | None, option])
 
 

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from ..config import LEASES
 from ..jupyter.kernelspec import DEFAULTS
 from ..kernel import Message
 from ..kernel.transcript import Transcript
 from .errors import exit_code
-from .settings import LEASES, Chosen, takes_settings
+from .settings import CommandSettings, takes_settings
 from .single import Inputs, check_inputs, single_session
 from .terminal import Printer
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @takes_settings(without=[LEASES, "store", "store_size", "store_expiry"], defaults=DEFAULTS)
-def shell(settings: Chosen, inputs: Inputs = None) -> None:
+def shell(settings: CommandSettings, inputs: Inputs = None) -> None:
     """Open an interactive prompt in a sandbox."""
     from ..jupyter.driver import Driver
     from ..jupyter.prompt import Keyboard, Pipe
@@ -31,12 +32,12 @@ def shell(settings: Chosen, inputs: Inputs = None) -> None:
         driver = Driver(session)
         if sys.stdin and sys.stdin.isatty():
             print(driver.kernel_info()["banner"] + "Ctrl-C stops a cell. Ctrl-D leaves.\n")
-            _converse(driver, Keyboard(driver))
+            _repl(driver, Keyboard(driver))
         else:
-            raise typer.Exit(_converse(driver, Pipe(driver)))
+            raise typer.Exit(_repl(driver, Pipe(driver)))
 
 
-def _converse(driver: Driver, source: Keyboard | Pipe) -> int:
+def _repl(driver: Driver, source: Keyboard | Pipe) -> int:
     """Run cells until there are no more, and give the exit code of the last."""
     from ..jupyter.executor import FAREWELLS
 

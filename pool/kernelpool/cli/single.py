@@ -1,4 +1,4 @@
-"""One sandbox and its inputs, for a command that needs no stock."""
+"""One sandbox and its inputs, for a command that needs no warm pool."""
 
 from __future__ import annotations
 
@@ -39,12 +39,13 @@ def single_session(
 ) -> Iterator[Session]:
     """A session whose sandbox is the only one started, unless a failure calls for another.
 
-    Nothing is preloaded unless `options` asks: with no stock, the user would wait for it.
+    Nothing is preloaded unless `options` asks: with no warm pool, the user would wait for it.
     Carrying files past a failure takes a second sandbox, so a command that ends there can decline.
     """
     defaults: Options = {"preload": (), "idle_timeout": None}
+    one_warm: Options = {"warm": 1}
     # With warm=0, opening would start a sandbox only to prove that it can, and discard it.
-    with Pool(**defaults | options | {"warm": 1}) as pool:
+    with Pool(**defaults | options | one_warm) as pool:
         pool._core._stock.warm = 0
         with pool.lease() as session:
             session._core._seat.carry_files = carry_files

@@ -1,4 +1,4 @@
-"""Where settings come from: the file, the variables and the flags."""
+"""Where settings come from: the file, the environment and the flags."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .decoding import decode, read_bounded
-from .kinds import Kind
+from ..decoding import decode, read_bounded
+from .parsers import Parser
 
 PREFIX = "KERNELPOOL_"
 
@@ -29,23 +29,26 @@ def flag_name(name: str) -> str:
 
 
 def gather(
-    kinds: Mapping[str, Kind], known: Collection[str], file: Path | None, flags: Mapping[str, Any]
+    parsers: Mapping[str, Parser],
+    known: Collection[str],
+    file: Path | None,
+    flags: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """The value of each setting in `kinds` that was given. Others in `known` are passed over."""
+    """The value of each setting in `parsers` that was given. Others in `known` are passed over."""
     given = [
         *(_from_file(file, known) if file else ()),
-        *_from_variables(kinds, known),
+        *_from_environment(parsers, known),
         *(_Given(name, v, flag_name(name)) for name, v in flags.items() if v not in (None, [])),
     ]
-    winners = {each.name: each for each in given if each.name in kinds}
-    return {name: _read(kinds[name], each) for name, each in winners.items()}
+    winners = {each.name: each for each in given if each.name in parsers}
+    return {name: _read(parsers[name], each) for name, each in winners.items()}
 
 
-def _read(kind: Kind, given: _Given) -> Any:
+def _read(parser: Parser, given: _Given) -> Any:
     try:
-        return kind.read(given.value, given.folder)
+        return parser.read(given.value, given.folder)
     except (TypeError, ValueError, OverflowError):
-        raise ValueError(f"{given.label} must be {kind.expects}.") from None
+        raise ValueError(f"{given.label} must be {parser.expects}.") from None
 
 
 def _from_file(file: Path, known: Collection[str]) -> Iterator[_Given]:
@@ -55,10 +58,10 @@ def _from_file(file: Path, known: Collection[str]) -> Iterator[_Given]:
     for name, value in [*table.items(), *limits.items()]:
         if name not in known:
             nearest = difflib.get_close_matches(name.lower(), known, 1)
-            mend = f"Did you mean {nearest[0]!r}?" if nearest else "See --help for the names."
+            fix = f"Did you mean {nearest[0]!r}?" if nearest else "See --help for the names."
             if isinstance(value, dict) and any(key in known for key in value):
-                mend = f"Remove the line [{name}]: settings need no heading."
-            raise ValueError(f"{file}: {name!r} is not a setting. {mend}")
+                fix = f"Remove the line [{name}]: settings need no heading."
+            raise ValueError(f"{file}: {name!r} is not a setting. {fix}")
         if name in table and name in limits:
             raise ValueError(f"{file}: {name} is set twice, once under [limits]. Remove one.")
         # TOML gives every line after [env] to that table, so a limit there would not apply.
@@ -78,20 +81,20 @@ def _load(file: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        mend = 'A line reads like this: memory = "1g"'
+        fix = 'A line reads like this: memory = "1g"'
         if any(mark in text for mark in "\xa0\u201c\u201d"):
-            mend = "It holds no-break spaces or curly quotes; use plain ones."
-        raise ValueError(f"{file} is not valid TOML: {error}. {mend}") from None
+            fix = "It holds no-break spaces or curly quotes; use plain ones."
+        raise ValueError(f"{file} is not valid TOML: {error}. {fix}") from None
 
 
-def _from_variables(kinds: Mapping[str, Kind], known: Collection[str]) -> Iterator[_Given]:
+def _from_environment(parsers: Mapping[str, Parser], known: Collection[str]) -> Iterator[_Given]:
     for variable, text in os.environ.items():
-        # Compose and CI systems pass on a variable that is not set as an empty one.
+        # Compose and CI systems pass on an unset environment variable as an empty one.
         if not variable.startswith(PREFIX) or not text.strip():
             continue
         name = variable.removeprefix(PREFIX).lower()
-        if name in kinds:
-            yield _Given(name, _split(text) if kinds[name].many else text, variable)
+        if name in parsers:
+            yield _Given(name, _split(text) if parsers[name].many else text, variable)
         elif name == "max_output":
             raise ValueError(f"{variable} is not a setting. Did you mean {PREFIX}OUTPUT?")
         # Only a near miss is an error: Kubernetes sets many such names for a Service kernelpool.

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..config import LEASES, STORE
 from ..text import count
-from .settings import LEASES, STORE, Chosen, takes_settings
+from .settings import CommandSettings, takes_settings
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -20,23 +21,23 @@ _STYLES = {"holds": "green", "open": "bold red", "waived": "yellow", "unproven":
 
 @takes_settings(without=[LEASES, STORE])
 def verify(
-    settings: Chosen,
+    settings: CommandSettings,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Test each wall of a sandbox that has your settings. Exits with 1 unless all hold."""
+    """Test each control of a sandbox that has your settings. Exits with 1 unless all hold."""
     from rich.console import Console
 
-    from .. import verify as walls
+    from ..verify import verify as run_checks
 
     # Started by the first check, since the image's build has a display of its own.
     status = Console(stderr=True).status("")
 
-    def show(wall: str) -> None:
-        status.update(f"Testing: {wall}")
+    def show(control: str) -> None:
+        status.update(f"Testing: {control}")
         status.start()
 
     try:
-        report = walls.verify(settings.pool, show)
+        report = run_checks(settings.pool, show)
     finally:
         status.stop()
     if as_json:
@@ -45,7 +46,7 @@ def verify(
         # A sandbox's words are in the report, so none of it is markup.
         console = Console(markup=False, emoji=False, highlight=False)
         if not console.is_terminal:
-            console.width = 400  # one line for each wall, for grep and for logs
+            console.width = 400  # one line for each control, for grep and for logs
         _print(console, report)
     if not report.ok:
         raise typer.Exit(1)
@@ -55,23 +56,25 @@ def _print(console: Console, report: Report) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    walls = Table("wall", "state", "evidence", box=None, pad_edge=False)
-    for column in walls.columns[:2]:
+    controls = Table("control", "state", "evidence", box=None, pad_edge=False)
+    for column in controls.columns[:2]:
         column.no_wrap = True
     for finding in report.walls:
-        walls.add_row(finding.wall, Text(finding.state, _STYLES[finding.state]), finding.evidence)
+        controls.add_row(
+            finding.wall, Text(finding.state, _STYLES[finding.state]), finding.evidence
+        )
     host = Table("host", "", box=None, pad_edge=False)
     for name, value in report.host.items():
         host.add_row(name, value)
     with console.capture() as tables:
-        console.print(walls, "", host, "", *report.advice, sep="\n")
+        console.print(controls, "", host, "", *report.advice, sep="\n")
     print("\n".join(line.rstrip() for line in tables.get().rstrip().splitlines()), end="\n\n")
     console.print(_summary(report), style="green" if report.ok else "bold red")
 
 
 def _summary(report: Report) -> str:
-    parts = [f"{len(report.named('holds'))} of {count(len(report.walls), 'wall')} hold."]
+    parts = [f"{len(report.named('holds'))} of {count(len(report.walls), 'control')} hold."]
     for state in ("open", "unproven", "waived"):
-        if walls := report.named(state):
-            parts.append(f"{state.capitalize()}: {', '.join(walls)}.")
+        if names := report.named(state):
+            parts.append(f"{state.capitalize()}: {', '.join(names)}.")
     return " ".join(parts)

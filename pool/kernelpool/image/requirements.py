@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import shlex
@@ -13,13 +12,8 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from ..decoding import decode_requirements
+
 _COMMENT = re.compile(r"(^|\s)#.*")
 _HASH = re.compile(r"\s--hash[=\s]\s*(sha(?:256|384|512):[0-9a-fA-F]+)")
 _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
@@ -64,7 +58,7 @@ def _read(path: Path, wanted: Wanted, into: list[Requirement], chain: tuple[Path
         ) from None
     if path.resolve() in chain:
         raise ValueError(f"{path} includes itself. Remove that line.")
-    text = _decode(data)
+    text = decode_requirements(data)
     if "\0" in text:
         raise ValueError(f"{path} mixes encodings, or is not text. Save it as UTF-8.")
     for number, line in _lines(text):
@@ -82,15 +76,6 @@ def _read(path: Path, wanted: Wanted, into: list[Requirement], chain: tuple[Path
                 wanted.hashes.append((into[-1], hashes))
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
-
-
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    # A legacy code page can only show in comments, as package names are ASCII. Joining files
-    # leaves marks in the middle.
-    return data.decode(encoding or "utf-8", errors="replace").replace("\ufeff", "")
 
 
 def _lines(text: str) -> list[tuple[int, str]]:

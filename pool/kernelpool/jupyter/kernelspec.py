@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from ..config import Options
 from ..limits import Limits
@@ -77,4 +77,4 @@ def load_options(file: Path) -> Options:
         raise ValueError(
             f"{file} cannot be used ({error}). Run `kernelpool kernelspec install` again."
         ) from None
-    return DEFAULTS | cast(Options, options)
+    return {**DEFAULTS, **options}

@@ -6,13 +6,13 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Coroutine, Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..backends import create_backend
 from ..backends.base import Engine
 from ..config import (
-    Options,
     Settings,
+    arguments_of,
     check_callback,
     check_code,
     check_key,
@@ -34,9 +34,6 @@ from .events import Event, Observers
 from .leases import Leases
 from .stock import Stock
 from .store import Store
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class Lease(Coroutine[Any, Any, AsyncSession]):
@@ -75,7 +72,8 @@ class AsyncPool:
     _stock: Stock
     _leases: Leases
 
-    def __init__(self, **options: Unpack[Options]) -> None:
+    @arguments_of(Settings)
+    def __init__(self, **options: Any) -> None:
         check_options(options)
         self._settings = settings = Settings(**options)
         self._spec = Spec(

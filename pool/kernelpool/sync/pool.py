@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..config import Options, check_key
+from ..config import Settings, arguments_of, check_key
 from ..pool import AsyncPool
 from ..records import Stats
 from ..result import Result
@@ -16,9 +16,6 @@ from ..session.tools import Functions, Toolbox
 from .face import PoolFace
 from .portal import Portal
 from .session import Session, end_unless_keyed
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class _ToolLoop:
@@ -38,7 +35,8 @@ class _ToolLoop:
 class Pool(PoolFace):
     """A pool of warm sandboxes. It opens as it is made; docs/api.md describes the arguments."""
 
-    def __init__(self, **options: Unpack[Options]) -> None:
+    @arguments_of(Settings)
+    def __init__(self, **options: Any) -> None:
         self._core, self._tool_loop = AsyncPool(**options), _ToolLoop()
         super().__init__(self._core, after=self._tool_loop.stop)
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from ..settings import LEASES, LIMITS, STORE, Chosen, takes_settings
+from ...config import LEASES, LIMITS, STORE
+from ..settings import CommandSettings, takes_settings
 
 _FOR_CELLS = ["on_timeout", "preload", "setup", "env", "mounts", "allow_hosts"]
 
 
 @takes_settings(without=[LIMITS, LEASES, STORE, *_FOR_CELLS])
-def demo(settings: Chosen) -> None:
+def demo(settings: CommandSettings) -> None:
     """Watch a conversation analyse real data, survive two failures, and stay private."""
-    from .story import tell
+    from .steps import run_demo
 
-    tell(settings.pool)
+    run_demo(settings.pool)

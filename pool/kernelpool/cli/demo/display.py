@@ -24,17 +24,17 @@ class _Console(Console):
         raise BrokenPipeError  # Rich's own answer is to exit with 1
 
 
-class Stage:
+class Display:
     def __init__(self) -> None:
         self._console = _Console(markup=False, highlight=False, emoji=False)
         self._console.width = min(self._console.width, _WIDEST)
         self._plain = self._console.options.ascii_only
 
-    def chapter(self, title: str) -> None:
+    def heading(self, title: str) -> None:
         self._console.print()
         self._console.print(Rule(Text(title, "bold cyan"), align="left", style="cyan"))
 
-    def remark(self, text: str, style: str = "") -> None:
+    def paragraph(self, text: str, style: str = "") -> None:
         self._console.print()
         self._console.print(text, style=style)
 

@@ -11,7 +11,7 @@ from ...config import Options
 from ...errors import KernelPoolError
 from ...limits import Limits
 from ...sync import Pool, Session
-from .stage import Stage
+from .display import Display
 
 DATA = Path(__file__).with_name("penguins.csv")
 CREDIT = (
@@ -66,57 +66,58 @@ import os
 print("files:", os.listdir(), " df defined:", "df" in globals())"""
 
 
-def tell(options: Options) -> None:
-    stage, ours = Stage(), Options(warm=4, timeout=60, limits=Limits(memory="512m"))
-    stage.chapter("kernelpool demo")
-    stage.remark(
+def run_demo(options: Options) -> None:
+    display = Display()
+    ours: Options = {"warm": 4, "timeout": 60, "limits": Limits(memory="512m")}
+    display.heading("kernelpool demo")
+    display.paragraph(
         'Each cell below runs in a container with no network and 512 MiB of memory. "code" is '
         'what a model might send, and "told" is what it gets back.'
     )
     with ExitStack() as stack:
-        with stage.step("Start a pool of four warm sandboxes (the first run builds the image)"):
+        with display.step("Start a pool of four warm sandboxes (the first run builds the image)"):
             pool = stack.enter_context(Pool(**options | ours))
             pool.wait()
         folder = new_folder()
-        stage.chapter("1. A conversation about penguins")
-        with stage.step("Lease a sandbox for Ada"):
+        display.heading("1. A conversation about penguins")
+        with display.step("Lease a sandbox for Ada"):
             session = pool.lease("ada")
-        _analyse(stage, session, folder)
-        stage.chapter("2. Things go wrong, and work goes on")
-        _survive(stage, session)
-        stage.chapter("3. Another conversation finds nothing of the first")
-        with stage.step("Lease a sandbox for Ben"):
+        _analyse(display, session, folder)
+        display.heading("2. Things go wrong, and work goes on")
+        _recover(display, session)
+        display.heading("3. Another conversation finds nothing of the first")
+        with display.step("Lease a sandbox for Ben"):
             session = pool.lease("ben")
-        stage.cell(session, "Look for Ada's files and variables", SNOOP)
-        with stage.step("Close the pool, which removes every container"):
+        display.cell(session, "Look for Ada's files and variables", SNOOP)
+        with display.step("Close the pool, which removes every container"):
             pool.close()
-    stage.chapter("Done")
-    stage.remark(f"The plot and the report are in {folder}. To run code of your own:")
-    stage.detail("kernelpool run analysis.py --input data.csv --output results")
-    stage.remark(CREDIT, "dim")
+    display.heading("Done")
+    display.paragraph(f"The plot and the report are in {folder}. To run code of your own:")
+    display.detail("kernelpool run analysis.py --input data.csv --output results")
+    display.paragraph(CREDIT, "dim")
 
 
-def _analyse(stage: Stage, session: Session, folder: Path) -> None:
-    with stage.step(f"Upload {DATA.name}"):
+def _analyse(display: Display, session: Session, folder: Path) -> None:
+    with display.step(f"Upload {DATA.name}"):
         session.files.upload(DATA)
-    stage.cell(session, "Load it", LOAD)
-    stage.cell(session, "Group it: df is still there", GROUP)
-    images = stage.cell(session, "Plot it", PLOT).images
+    display.cell(session, "Load it", LOAD)
+    display.cell(session, "Group it: df is still there", GROUP)
+    images = display.cell(session, "Plot it", PLOT).images
     if not images:
         raise KernelPoolError("The plot gave no image. Try the demo with the default image.")
     images[0].save(folder / "penguins.png")
-    stage.detail(f"saved as {folder / 'penguins.png'}")
-    stage.cell(session, "Write a report", REPORT)
-    with stage.step("Fetch the report"):
+    display.detail(f"saved as {folder / 'penguins.png'}")
+    display.cell(session, "Write a report", REPORT)
+    with display.step("Fetch the report"):
         report = session.files.download("report.md", folder)
-    stage.detail(f"saved as {report}")
+    display.detail(f"saved as {report}")
 
 
-def _survive(stage: Stage, session: Session) -> None:
-    stage.cell(session, "Loop for ever, with a timeout of 2 s", LOOP, "timeout", timeout=2)
-    stage.cell(session, "Go on in a fresh sandbox, with the same files", RELOAD)
-    stage.cell(session, "Use up the memory", BLOW_UP, "oom")
-    stage.cell(session, "Go on again", REREAD)
+def _recover(display: Display, session: Session) -> None:
+    display.cell(session, "Loop for ever, with a timeout of 2 s", LOOP, "timeout", timeout=2)
+    display.cell(session, "Go on in a fresh sandbox, with the same files", RELOAD)
+    display.cell(session, "Use up the memory", BLOW_UP, "oom")
+    display.cell(session, "Go on again", REREAD)
 
 
 def new_folder() -> Path:

@@ -1,4 +1,4 @@
-"""The kinds of value that a setting has, and how each is read from text or from TOML.
+"""Parses a setting's value from text or from TOML.
 
 These only convert. The ranges are checked by Pool and Limits, as they are for Python's callers.
 """
@@ -19,13 +19,13 @@ _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 
 
 @dataclass(frozen=True)
-class Kind:
+class Parser:
     metavar: str
     expects: str  # completes "must be ..."
     # Takes text, or any TOML value, and the folder that relative paths start from. A ValueError
     # or TypeError from it is reported with `expects`, and never with the value: it may be secret.
     read: Callable[[Any, Path], Any]
-    many: bool = False  # its flag repeats, and `read` gets a list; a variable is split at commas
+    many: bool = False  # its flag repeats, and `read` gets a list; else text is split at commas
 
 
 def _only(value: Any, *types: type) -> Any:
@@ -58,7 +58,7 @@ def _names(value: Any, _: Path) -> list[str]:
     return [] if names == ["none"] else names
 
 
-def _variables(value: Any, _: Path) -> dict[str, str]:
+def _pairs(value: Any, _: Path) -> dict[str, str]:
     if isinstance(value, dict):
         return {name: str(_only(text, str, int)) for name, text in value.items()}
     found = {}
@@ -81,27 +81,30 @@ def _mounts(value: Any, folder: Path) -> dict[str, str]:
     return mounts
 
 
-def or_none(kind: Kind) -> Kind:
+def or_none(parser: Parser) -> Parser:
     """The same, or "none": TOML has no null, and a flag may need to undo the file."""
 
     def read(value: Any, folder: Path) -> Any:
-        return None if str(value).strip().lower() == "none" else kind.read(value, folder)
+        return None if str(value).strip().lower() == "none" else parser.read(value, folder)
 
-    return replace(kind, expects=f'{kind.expects}, or "none"', read=read)
+    return replace(parser, expects=f'{parser.expects}, or "none"', read=read)
 
 
-TEXT = Kind("TEXT", "text", lambda value, _: _only(value, str))
+TEXT = Parser("TEXT", "text", lambda value, _: _only(value, str))
 NAME = replace(TEXT, metavar="NAME")
-INTEGER = Kind("N", "a whole number", lambda value, _: int(_only(value, str, int)))
-NUMBER = Kind("NUMBER", "a number, such as 1.5", lambda v, _: float(_only(v, str, int, float)))
-SECONDS = Kind("SECONDS", "seconds, or a time such as 90s, 15m or 2h", _seconds)
-SIZE = Kind("SIZE", "a size, such as 512m or 2g", lambda value, _: _only(value, str, int, float))
-SWITCH = Kind("", "true or false", _switch)
-PATH = Kind("PATH", "a path", _path)
-NAMES = Kind("NAME,...", "a list of names", _names, many=True)
-VARIABLES = Kind(
-    "NAME=VALUE", "NAME=VALUE, or the NAME of a variable that is set here", _variables, many=True
+INTEGER = Parser("N", "a whole number", lambda value, _: int(_only(value, str, int)))
+NUMBER = Parser("NUMBER", "a number, such as 1.5", lambda v, _: float(_only(v, str, int, float)))
+SECONDS = Parser("SECONDS", "seconds, or a time such as 90s, 15m or 2h", _seconds)
+SIZE = Parser("SIZE", "a size, such as 512m or 2g", lambda value, _: _only(value, str, int, float))
+SWITCH = Parser("", "true or false", _switch)
+PATH = Parser("PATH", "a path", _path)
+NAMES = Parser("NAME,...", "a list of names", _names, many=True)
+PAIRS = Parser(
+    "NAME=VALUE",
+    "NAME=VALUE, or the NAME of an environment variable that is set",
+    _pairs,
+    many=True,
 )
-MOUNTS = Kind(
+MOUNTS = Parser(
     "FOLDER:INSIDE", "FOLDER:INSIDE, such as ./data:/data, each folder once", _mounts, many=True
 )

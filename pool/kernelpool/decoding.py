@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 import sys
+import tokenize
 from pathlib import Path
 
-from ..limits import MAX_CODE_BYTES, format_size
-
-# UTF-32 comes first, as its mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_CODING_LINE = re.compile(rb"(?:[ \t\f]*(?:#.*)?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
+from .limits import MAX_CODE_BYTES, format_size
 
 
 def read_bounded(file: Path | None) -> bytes:
@@ -35,17 +26,25 @@ def read_bounded(file: Path | None) -> bytes:
     return data
 
 
+def decode_requirements(data: bytes) -> str:
+    # A legacy code page can only show in comments, as package names are ASCII. Joining files
+    # leaves byte order marks in the middle.
+    return data.decode(json.detect_encoding(data), errors="replace").replace("\ufeff", "")
+
+
 def decode(data: bytes, name: str) -> str:
     """Text with plain newlines: by its byte order mark, else its `# coding:` line, else UTF-8."""
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None:
-        declared = _CODING_LINE.match(re.sub(rb"\r\n?", b"\n", data[:4096]))
-        encoding = declared[1].decode() if declared else "utf-8"
+    encoding: str = json.detect_encoding(data)
     try:
+        if encoding not in ("utf-8-sig", "utf-16", "utf-32"):  # those that a mark names
+            # tokenize insists on UTF-8 in the lines up to the declaration; Python itself does not.
+            head = data[:4096].decode("ascii", "replace").encode().splitlines(keepends=True)
+            encoding = tokenize.detect_encoding(iter(head).__next__)[0]
         text = data.decode(encoding)
-    except LookupError:
+    except (SyntaxError, LookupError) as error:
+        unknown = str(error).split()[-1] if isinstance(error, SyntaxError) else encoding
         raise ValueError(
-            f"{name} names the unknown encoding {encoding}. Save it as UTF-8."
+            f"{name} names the unknown encoding {unknown}. Save it as UTF-8."
         ) from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
