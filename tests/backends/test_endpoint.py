@@ -13,6 +13,7 @@ import pytest
 
 from kernelpool.backends import create_backend
 from kernelpool.backends.docker import connect
+from kernelpool.backends.docker.api import Api
 from kernelpool.backends.docker.endpoint import find_endpoint
 from kernelpool.errors import BackendError
 from support.daemons import Daemon, make_certificates
@@ -115,6 +116,22 @@ async def test_server_that_is_not_docker_is_named(
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}")
         await assert_refused(open_backend, "Cannot talk to Docker at tcp://127.0.0.1")
+
+
+@pytest.mark.parametrize("status", [b"101 UPGRADED", b"200 OK"])
+async def test_output_that_arrives_with_the_head_of_an_attach_is_kept(
+    monkeypatch: pytest.MonkeyPatch, status: bytes
+) -> None:
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 %s\r\nUpgrade: tcp\r\n\r\n\x01early\r\n" % status)
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        attached = await Api(find_endpoint()).stream("POST", "/attach", {}, upgrade=True)
+        attached.link.close()
+    assert attached.unread == b"\x01early\r\n"
 
 
 def test_socket_without_permission_names_the_group(tmp_path: Path) -> None:

@@ -13,7 +13,7 @@ from urllib.parse import quote, urlencode
 from ...errors import BackendError
 from ..link import Link
 from .endpoint import DOCKER, PODMAN, Endpoint
-from .http import Response, encode_request
+from .http import Response
 
 T = TypeVar("T")
 
@@ -148,9 +148,8 @@ class Api:
         link = None
         try:
             link = await self._connect()
-            link.write(encode_request(method, target, headers, payload))
             response = Response(link)
-            await response.read_head()
+            await response.send(method, target, headers, payload)
             if keep and response.status in (101, 200):
                 link = None
                 return response

@@ -1,14 +1,13 @@
-"""As much of HTTP/1.1 as the Docker API needs: one request a connection."""
+"""HTTP/1.1 over a Link: one request a connection."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from ..link import Link
+import h11
 
-_MAX_LINE = 64 * 1024
-_MAX_HEADERS = 100
+from ..link import Link
 
 
 class Response:
@@ -21,57 +20,36 @@ class Response:
         self.body = b""
         self.data: Any = None
         self.unread = b""  # after an upgrade, the first bytes of the new protocol
+        self._http = h11.Connection(h11.CLIENT)
 
-    async def read_head(self) -> None:
-        version, _, rest = (await self._line()).partition(" ")
-        if not version.startswith("HTTP/1."):
-            raise ValueError("the answer is not HTTP")
-        self.status = int(rest[:3])
-        for _count in range(_MAX_HEADERS):
-            name, _, value = (await self._line()).partition(":")
-            if not name:
-                return
-            self.headers[name.lower()] = value.strip()
-        raise ValueError("the answer has too many headers")
+    async def send(self, method: str, target: str, headers: Mapping[str, str], body: bytes) -> None:
+        """Send the request, and read the head of its answer."""
+        fields = [*headers.items(), ("Content-Length", str(len(body)))]
+        try:
+            request = h11.Request(method=method, target=target, headers=fields)
+        except h11.LocalProtocolError as error:
+            raise ValueError(error) from error
+        events = (request, h11.Data(body), h11.EndOfMessage())
+        self.link.write(b"".join(self._http.send(event) or b"" for event in events))
+        while self._http.their_state is h11.SEND_RESPONSE:
+            head = await self._next_event()
+        self.status = head.status_code
+        self.headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
+        self.unread = self._http.trailing_data[0]
 
     async def read_body(self) -> None:
         self.body = b"".join([piece async for piece in self.pieces()])
 
     async def pieces(self) -> AsyncIterator[bytes]:
-        if self.status in (204, 304):
-            return
-        if self.headers.get("transfer-encoding") == "chunked":
-            while size := int((await self._line()).partition(";")[0], 16):
-                yield await self._exactly(size)
-                await self._line()
-        elif "content-length" in self.headers:
-            yield await self._exactly(int(self.headers["content-length"]))
-        else:
-            yield self.unread
-            while piece := await self.link.read():
-                yield piece
+        while isinstance(event := await self._next_event(), h11.Data):
+            yield event.data
 
-    async def _line(self) -> str:
-        while b"\r\n" not in self.unread:
-            if len(self.unread) > _MAX_LINE:
-                raise ValueError("the answer is not HTTP")
-            await self._fill()
-        line, _, self.unread = self.unread.partition(b"\r\n")
-        return line.decode("latin-1")
-
-    async def _exactly(self, size: int) -> bytes:
-        while len(self.unread) < size:
-            await self._fill()
-        data, self.unread = self.unread[:size], self.unread[size:]
-        return data
-
-    async def _fill(self) -> None:
-        if not (data := await self.link.read()):
-            raise ConnectionResetError("it closed the connection")
-        self.unread += data
-
-
-def encode_request(method: str, target: str, headers: Mapping[str, str], body: bytes) -> bytes:
-    lines = [f"{method} {target} HTTP/1.1", f"Content-Length: {len(body)}"]
-    lines += [f"{name}: {value}" for name, value in headers.items()]
-    return "\r\n".join([*lines, "", ""]).encode() + body
+    async def _next_event(self) -> Any:
+        try:
+            while (event := self._http.next_event()) is h11.NEED_DATA:
+                self._http.receive_data(await self.link.read())
+        except h11.RemoteProtocolError as error:
+            if self._http.trailing_data[1]:
+                raise ConnectionResetError("it closed the connection") from error
+            raise ValueError("the answer is not HTTP") from error
+        return event
