@@ -76,14 +76,7 @@ if hasattr(os, "register_at_fork"):
 class Link:
     """A full-duplex byte stream. Input stays in the kernel until it is asked for."""
 
-    def __init__(self, family: int) -> None:
-        with _sockets_lock:
-            self._socket = socket.socket(family, socket.SOCK_STREAM)
-            _sockets.add(self._socket)
-        self._socket.setblocking(False)
-        self._use(self._socket, self._socket)
-
-    def _use(self, source: socket.socket | _PipeEnd, sink: socket.socket | _PipeEnd) -> None:
+    def __init__(self, source: socket.socket | _PipeEnd, sink: socket.socket | _PipeEnd) -> None:
         self._loop = asyncio.get_running_loop()
         self._source, self._sink = source, sink
         self._number, self._sink_number = source.fileno(), sink.fileno()
@@ -107,8 +100,7 @@ class Link:
             _sockets.update((stdin, sink, source, stdout))
         for end in (source, sink):
             os.set_blocking(end.fileno(), False)
-        link = cls.__new__(cls)
-        link._use(source, sink)
+        link = cls(source, sink)
         try:
             yield link, stdin.fileno(), stdout.fileno()
         except BaseException:
@@ -119,12 +111,12 @@ class Link:
                 stdin.close()
                 stdout.close()
 
-    @classmethod
-    async def to_path(cls, path: str) -> Link:
-        return await cls(socket.AF_UNIX)._connect(path)
+    @staticmethod
+    async def to_path(path: str) -> Link:
+        return await _SocketLink(socket.AF_UNIX).connect(path)
 
-    @classmethod
-    async def to_host(cls, host: str, port: int, tls: ssl.SSLContext | None) -> Link:
+    @staticmethod
+    async def to_host(host: str, port: int, tls: ssl.SSLContext | None) -> Link:
         def resolve(flags: int = 0) -> list[Any]:
             return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags)
 
@@ -134,38 +126,8 @@ class Link:
             *others, last = await in_daemon_thread(resolve)
         for family, *_, address in others:
             with suppress(OSError):
-                return await cls(family)._connect(address, tls, host)
-        return await cls(last[0])._connect(last[-1], tls, host)
-
-    async def _connect(
-        self, address: Any, tls: ssl.SSLContext | None = None, host: str | None = None
-    ) -> Link:
-        try:
-            await self._loop.sock_connect(self._socket, address)
-            if host is not None:
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            if tls is not None:
-                with _sockets_lock:
-                    self._socket = secure = tls.wrap_socket(
-                        self._socket, server_hostname=host, do_handshake_on_connect=False
-                    )
-                    _sockets.add(secure)
-                self._source = self._sink = secure
-                await self._shake_hands(secure)
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    async def _shake_hands(self, secure: ssl.SSLSocket) -> None:
-        while True:
-            try:
-                return secure.do_handshake()
-            except ssl.SSLWantReadError:
-                await self._readable()
-            except ssl.SSLWantWriteError:
-                await asyncio.sleep(0.01)
+                return await _SocketLink(family).connect(address, tls, host)
+        return await _SocketLink(last[0]).connect(last[-1], tls, host)
 
     async def read(self) -> bytes:
         """The next bytes, or b"" at the end. Raises OSError if the connection broke."""
@@ -240,3 +202,42 @@ class Link:
         with _sockets_lock:
             self._source.close()
             self._sink.close()
+
+
+class _SocketLink(Link):
+    def __init__(self, family: int) -> None:
+        with _sockets_lock:
+            self._socket = socket.socket(family, socket.SOCK_STREAM)
+            _sockets.add(self._socket)
+        self._socket.setblocking(False)
+        super().__init__(self._socket, self._socket)
+
+    async def connect(
+        self, address: Any, tls: ssl.SSLContext | None = None, host: str | None = None
+    ) -> Link:
+        try:
+            await self._loop.sock_connect(self._socket, address)
+            if host is not None:
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if tls is not None:
+                with _sockets_lock:
+                    self._socket = secure = tls.wrap_socket(
+                        self._socket, server_hostname=host, do_handshake_on_connect=False
+                    )
+                    _sockets.add(secure)
+                self._source = self._sink = secure
+                await self._handshake(secure)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def _handshake(self, secure: ssl.SSLSocket) -> None:
+        while True:
+            try:
+                return secure.do_handshake()
+            except ssl.SSLWantReadError:
+                await self._readable()
+            except ssl.SSLWantWriteError:
+                await asyncio.sleep(0.01)
