@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import itertools
 import os
 import platform
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -16,6 +18,7 @@ from kernelpool.backends import create_backend
 from kernelpool.backends.oci import state
 from kernelpool.backends.oci.host import Host
 from kernelpool.backends.oci.images import provide_root
+from kernelpool.backends.oci.roots import Root
 from kernelpool.backends.oci.sandbox import OciSandbox
 from kernelpool.errors import BackendError
 from kernelpool.image import folders
@@ -190,6 +193,26 @@ async def test_start_cancelled_at_any_moment_leaves_nothing(open_backend, names)
     await rig.backend.close()
     assert step > 0 and starting.result().id == names[-1]
     assert [traces(name) for name in names[:-1]] == [[]] * step
+
+
+async def test_slow_disk_does_not_block_the_event_loop(open_backend, monkeypatch):
+    rig, loop, layout = await open_backend(), asyncio.get_running_loop(), Root.layout
+    loop_ran = threading.Event()
+
+    def slowly(root, targets):
+        loop.call_soon_threadsafe(loop_ran.set)
+        assert loop_ran.wait(30)
+        return layout(root, targets)
+
+    monkeypatch.setattr(Root, "layout", slowly)
+    assert await ask(await rig.start(), "1") == 1
+    assert loop_ran.is_set()
+
+
+async def test_image_whose_folder_is_gone_is_provided_again(open_backend, tmp_path):
+    rig = await open_backend()
+    rig.backend._root = dataclasses.replace(rig.backend._root, path=tmp_path / "gone")
+    assert await ask(await rig.start(), "1") == 1
 
 
 async def test_killed_shim_is_made_up_for_by_the_owner(open_backend):

@@ -80,7 +80,7 @@ async def test_bytes_that_are_the_detach_keys_pass_like_any_others(open_backend)
         assert await read_exactly(sandbox, len(data)) == data
 
 
-async def test_ending_has_the_exit_code_and_the_last_words(open_backend):
+async def test_ending_has_the_exit_code_and_the_end_of_stderr(open_backend):
     rig = await open_backend(command=("sh", "-c", "read line; echo last >&2; exit 3"))
     sandbox = await rig.start()
     sandbox.write(b"\n")
@@ -146,7 +146,7 @@ async def test_sweep_takes_what_was_never_started(daemon, open_backend, image, m
     assert daemon.containers() == [live.id]
 
 
-def test_auto_takes_it_when_it_is_named_or_stands_in_for_docker(daemon, make_pool, monkeypatch):
+def test_auto_takes_it_when_it_is_named_or_replaces_docker(daemon, make_pool, monkeypatch):
     monkeypatch.delenv("DOCKER_HOST", raising=False)
     assert make_pool(warm=0).stats().backend == "podman"
     monkeypatch.delenv("CONTAINER_HOST")

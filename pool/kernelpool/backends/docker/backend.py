@@ -13,6 +13,7 @@ from ...spec import Spec
 from .. import policy
 from ..base import Engine, Sandbox
 from ..profiles import APPARMOR_NAME
+from ..threads import in_daemon_thread
 from . import podman, restrictions
 from .api import CALL_SECONDS, Api, EngineError, EngineLost
 from .container import Container, remove
@@ -98,7 +99,7 @@ class DockerBackend:
 
     async def _connect(self) -> tuple[Api, Events]:
         if self._connection is None:
-            api = Api(self._find())
+            api = await in_daemon_thread(lambda: Api(self._find()))  # reads contexts and TLS keys
             await api.negotiate()
 
             def on_stray(name: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import ssl
 from dataclasses import dataclass, field
@@ -26,6 +27,11 @@ class Credentials:
 
 
 async def load_credentials() -> Credentials:
+    # The library takes a second to import, and blocks while it reads its files.
+    return await in_daemon_thread(_find)
+
+
+def _find() -> Credentials:
     source = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
     has_file = any(os.path.exists(os.path.expanduser(path)) for path in source.split(os.pathsep))
     # A KUBECONFIG that names no file is a mistake, and must not lead to another cluster.
@@ -34,10 +40,8 @@ async def load_credentials() -> Credentials:
         raise BackendError(
             f"No cluster is configured: there is no {source}. Set KUBECONFIG, or run in a pod."
         )
-    # The library takes a second to import.
-    await in_daemon_thread(lambda: __import__("kubernetes_asyncio.config"))
     try:
-        return await within(_load(source if has_file else None), _PLUGIN_SECONDS)
+        return asyncio.run(within(_load(source if has_file else None), _PLUGIN_SECONDS))
     except Exception as error:  # a malformed file or a failed plugin raises almost anything
         what = source if has_file else "this pod's service account"
         raise BackendError(

@@ -55,15 +55,20 @@ class OciBackend:
     async def start(self) -> Sandbox:
         if os.getpid() != self._pid:
             raise BackendError("This pool belongs to the parent process. Open a new one here.")
-        if not self._root.path.is_dir():
-            await self._restore_root()
+        root = self._root.path
         try:
+            try:
+                return await self._launch()
+            except RuntimeFailed:
+                if await in_daemon_thread(root.is_dir):
+                    raise
+            await self._restore_root()
             return await self._launch()
         except RuntimeFailed as failure:
             raise self._explain(failure) from None
 
     async def sweep(self) -> list[str]:
-        names = sorted(state.folder().glob(f"{state.PREFIX}*"))
+        names = await in_daemon_thread(lambda: sorted(state.folder().glob(f"{state.PREFIX}*")))
         return [
             path.name.removeprefix(state.PREFIX) for path in names if await remove_orphan(str(path))
         ]
@@ -105,9 +110,11 @@ class OciBackend:
         return APPARMOR_NAME
 
     async def _launch(self) -> OciSandbox:
-        spec, host = self._spec, self._host
+        spec, host, name = self._spec, self._host, state.new_name()
         try:
-            plan = plans.for_sandbox(spec, host, self._root, apparmor=self._apparmor)
+            plan = await in_daemon_thread(
+                lambda: plans.for_sandbox(name, spec, host, self._root, apparmor=self._apparmor)
+            )
         except OSError as error:
             raise RuntimeFailed(str(error)) from error
         resources = plan["config"]["linux"]["resources"]
@@ -115,7 +122,7 @@ class OciBackend:
         try:
             await sandbox.created()
             fix = f"use another runtime, as {host.runtime.kind} took the limit and did not set it"
-            dropped = host.cgroups.not_applied(plan["name"], resources)
+            dropped = await in_daemon_thread(lambda: host.cgroups.not_applied(name, resources))
             policy.refuse_without(dropped, spec, _WHO, dict.fromkeys(RESTRICTIONS, fix))
             await sandbox.start()
         except BaseException:

@@ -30,9 +30,10 @@ _CAPABILITY_SETS = ("bounding", "effective", "permitted", "inheritable", "ambien
 Plan = dict[str, Any]
 
 
-def for_sandbox(spec: Spec, host: Host, root: Root, *, apparmor: bool) -> Plan:
+def for_sandbox(name: str, spec: Spec, host: Host, root: Root, *, apparmor: bool) -> Plan:
+    """Blocks while it reads the root's folders."""
     gvisor = host.runtime.gvisor
-    plan = _plan(host, root, spec.command, UID, capabilities=[])
+    plan = _plan(name, host, root, spec.command, UID, capabilities=[])
     config = plan["config"]
     config["mounts"] += [
         *(
@@ -66,7 +67,7 @@ def for_sandbox(spec: Spec, host: Host, root: Root, *, apparmor: bool) -> Plan:
 def for_build(host: Host, root: Root, command: Sequence[str]) -> Plan:
     """The recipe's one step: as root and with no limits, but within the other restrictions."""
     capabilities = ["CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER"]
-    plan = _plan(host, root, command, 0, capabilities)
+    plan = _plan(state.new_name(), host, root, command, 0, capabilities)
     plan["runtime"] = host.runtime.command(systemd=host.cgroups.systemd, writable_root=True)
     plan["config"]["root"] = {"path": str(root.path)}
     plan["config"]["mounts"].append(_mount("tmpfs", "/dev/shm", "nosuid", "nodev", "mode=1777"))
@@ -74,9 +75,9 @@ def for_build(host: Host, root: Root, command: Sequence[str]) -> Plan:
 
 
 def _plan(
-    host: Host, root: Root, command: Sequence[str], uid: int, capabilities: list[str]
+    name: str, host: Host, root: Root, command: Sequence[str], uid: int, capabilities: list[str]
 ) -> Plan:
-    name, cgroups = state.new_name(), host.cgroups
+    cgroups = host.cgroups
     namespaces = ["pid", "network", "ipc", "uts", "mount"]
     namespaces += ["cgroup"] * os.path.exists("/proc/self/ns/cgroup")
     namespaces += ["user"] * bool(host.id_mappings)

@@ -17,6 +17,7 @@ from ...tasks import within
 from ..base import Ending
 from ..link import Link
 from ..policy import FULL_SHARES
+from ..threads import in_daemon_thread
 from . import shim, state
 from .runtime import environment
 
@@ -158,7 +159,10 @@ class OciSandbox:
 async def remove_orphan(folder: str, *, even_if_running: bool = False) -> bool:
     """Remove a sandbox if its shim has been killed. Returns whether it did."""
     with state.abandoned(folder) as plan:
-        if plan is None or (state.is_running(plan) and not even_if_running):
+        if plan is None:
+            return False
+        # Reading another process's /proc entry waits for as long as that process is stuck.
+        if not even_if_running and await in_daemon_thread(lambda: state.is_running(plan)):
             return False
         await ShimProcess(plan).end()
         return not os.path.exists(folder)
