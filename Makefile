@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test lint bench soak fuzz test-builds test-cgroup2 test-kubernetes
+.PHONY: help demo test test-unit lint bench soak fuzz test-builds test-cgroup2 test-kubernetes
 .PHONY: test-image test-image-embedded test-tools
 
 help:  ## List the targets
@@ -19,6 +19,12 @@ test: test-tools  ## Run the tests
 	options=$$($(BIN)/python scripts/ensure-engine --for-tests) && \
 	KERNELPOOL_BASE=host $(MAKE) -j 2 test-image test-image-embedded && \
 	$(BIN)/python -m pytest -n 3 --dist loadfile -m "not slow" $$options
+
+# It leaves out the tests of third-party clients, whose imports are slow.
+test-unit: .venv/.dev  ## Run the tests that need no engine and no root
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -rfE -m "not slow" \
+	  -p asyncio -p timeout -p support.unit_only \
+	  --ignore tests/protocols --ignore tests/recipes --ignore tests/server/test_schema.py
 
 test-builds: test-tools  ## Test the Compose file, a custom image and a push
 	$(BIN)/python -m pytest -n 2 -m slow
