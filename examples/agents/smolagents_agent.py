@@ -81,7 +81,7 @@ if __name__ == "__main__":
             executor=executor,
             step_callbacks=[executor.show_plots],
             instructions=pool.describe(),
-            additional_authorized_imports=["*"],  # the sandbox is the wall
+            additional_authorized_imports=["*"],  # the sandbox does the isolating
         )
         task = "Plot the stock of each item. How many are there in all?"
         print(agent.run(task, additional_args={"items": ["tea", "scones"]}))
