@@ -181,7 +181,7 @@ def _skip_idle_formatters(display: Any) -> None:
     format_fully = display.format
 
     def is_idle(formatter: Any, kind: type, value: object) -> bool:
-        traits = formatter._trait_values
+        traits = formatter._trait_values  # noqa: SLF001  (the traits' descriptors are too slow)
         by_type = traits.get("type_printers")
         return (
             type(formatter).__module__ == "IPython.core.formatters"

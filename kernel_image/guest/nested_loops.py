@@ -12,22 +12,22 @@ from typing import Any
 
 def _inside_kernel_loop() -> bool:
     on_main = threading.current_thread() is threading.main_thread()
-    return on_main and asyncio._get_running_loop() is not None
+    return on_main and asyncio._get_running_loop() is not None  # noqa: SLF001  (no public equivalent)
 
 
 @contextlib.contextmanager
 def _loop_set_aside() -> Iterator[None]:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     if task:
-        asyncio._leave_task(loop, task)
-    asyncio._set_running_loop(None)
+        asyncio._leave_task(loop, task)  # noqa: SLF001  (no public equivalent)
+    asyncio._set_running_loop(None)  # noqa: SLF001  (no public equivalent)
     try:
         yield
     finally:
-        asyncio._set_running_loop(loop)
+        asyncio._set_running_loop(loop)  # noqa: SLF001  (no public equivalent)
         asyncio.set_event_loop(loop)
         if task:
-            asyncio._enter_task(loop, task)
+            asyncio._enter_task(loop, task)  # noqa: SLF001  (no public equivalent)
 
 
 def allow() -> None:

@@ -14,6 +14,7 @@ from ..spec import Spec
 from .base import Backend, Engine, Sandbox
 from .docker import DockerBackend
 from .docker.endpoint import PODMAN, Endpoint, find_endpoint, find_podman
+from .threads import in_daemon_thread
 
 log = logging.getLogger("kernelpool")
 
@@ -95,7 +96,7 @@ async def _first_usable(owner: str) -> Backend:
     if sys.platform == "linux":
         from .oci.runtime import INSTALL, first_installed
 
-        if runtime := first_installed():
+        if runtime := await in_daemon_thread(first_installed):
             _say(
                 "Neither Docker nor Podman is running. "
                 f"Using the embedded backend, with {os.path.basename(runtime)}.",

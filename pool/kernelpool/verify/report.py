@@ -11,7 +11,7 @@ Verdict = tuple[State, str]
 
 @dataclass(frozen=True)
 class Finding:
-    wall: str
+    wall: str  # the restriction's name; `wall` and `walls` are the keys of `verify --json`
     state: State
     evidence: str
 

@@ -46,16 +46,14 @@ CHECKS: dict[str, Check] = {
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
-def verify(
-    options: Options, on_check: Callable[[str], object] = lambda restriction: None
-) -> Report:
+def verify(options: Options, on_check: Callable[[str], object] = lambda name: None) -> Report:
     with _canary() as canary, Pool(**_for_testing(options)) as pool:
         harness = Harness(pool, canary)
         host = _host(harness)
         restrictions = []
-        for restriction, check in CHECKS.items():
-            on_check(restriction)
-            restrictions.append(_find(harness, restriction, check))
+        for name, check in CHECKS.items():
+            on_check(name)
+            restrictions.append(_find(harness, name, check))
     return Report(restrictions, host, list(_advice(host)))
 
 
@@ -83,19 +81,19 @@ def _canary() -> Iterator[str]:
         del os.environ[name]
 
 
-def _find(harness: Harness, restriction: str, check: Check) -> Finding:
+def _find(harness: Harness, name: str, check: Check) -> Finding:
     try:
         state, evidence = check(harness)
     except Unproven as why:
         state, evidence = "unproven", str(why)
     except _MALFORMED as error:
         state, evidence = "unproven", f"the sandbox's answer made no sense: {error!r}"
-    if restriction.removesuffix(" /tmp") in harness.spec.waive:
+    if name.removesuffix(" /tmp") in harness.spec.waive:
         if state == "holds":
             evidence = f"waived, but {evidence}"
         else:
             state = "waived"
-    return Finding(restriction, state, one_line(evidence, 300))
+    return Finding(name, state, one_line(evidence, 300))
 
 
 def _host(harness: Harness) -> dict[str, str]:

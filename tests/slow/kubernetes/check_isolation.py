@@ -77,12 +77,8 @@ def test_verify_finds_every_restriction_but_the_waived_one(pool_options):
     flags += ["--waive=noexec", "--memory=256m", "--preload=none", "--json"]
     done = subprocess.run([sys.executable, "-m", "kernelpool", "verify", *flags], stdout=-1)
     report = json.loads(done.stdout)
-    others = {
-        restriction["wall"]: restriction
-        for restriction in report["walls"]
-        if restriction["state"] != "holds"
-    }
-    assert [restriction["state"] for restriction in others.values()] == ["waived"], others
+    others = {f["wall"]: f for f in report["walls"] if f["state"] != "holds"}
+    assert [f["state"] for f in others.values()] == ["waived"], others
     assert report["host"]["network policy"] == "enforced"
     assert done.returncode == 0
 

@@ -43,11 +43,7 @@ def correct_host(host: Host, own_info: Mapping[str, Any], spec: Spec) -> Host:
     managed = (facts["cgroupVersion"], facts["cgroupManager"]) == ("v2", "systemd")
     if facts["security"]["rootless"] and not managed:
         controllers = ()
-    lacks = {
-        restriction
-        for restriction, controller in _CONTROLLERS.items()
-        if controller not in controllers
-    }
+    lacks = {name for name, controller in _CONTROLLERS.items() if controller not in controllers}
     # It cannot raise a share through this API, so none is lowered.
     return dataclasses.replace(host, lacks=host.lacks | lacks, cpu_shares=False, podman=True)
 

@@ -41,8 +41,7 @@ def require(missing: Mapping[str, str], spec: Spec) -> None:
         )
     if restrictions:
         told = "; ".join(
-            f"{restriction} ({one_line(missing[restriction], 120)}: {_FIXES[restriction]})"
-            for restriction in restrictions
+            f"{name} ({one_line(missing[name], 120)}: {_FIXES[name]})" for name in restrictions
         )
         raise BackendError(
             f"This cluster cannot apply these restrictions: {told}. "
@@ -63,7 +62,7 @@ def reported_gaps(answer: Mapping[str, Any]) -> dict[str, str]:
         raise BackendError(
             "A sandbox gave no report on its restrictions. Check the image's `python`."
         )
-    return {restriction: one_line(str(evidence), 120) for restriction, evidence in missing.items()}
+    return {name: one_line(str(evidence), 120) for name, evidence in missing.items()}
 
 
 def _needs_ip_sockets(spec: Spec) -> bool:

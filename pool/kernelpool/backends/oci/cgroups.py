@@ -86,14 +86,14 @@ class Cgroups:
             "cpu": resources.get("cpu", {}).get("quota"),
             "processes": resources.get("pids", {}).get("limit"),
         }
-        missing = {restriction for restriction, most in asked.items() if most}
-        for restriction in tuple(missing):
-            controller, file = _FILES[self.version][restriction]
-            slack = 1000 if restriction == "cpu" else 0  # systemd rounds up to a hundredth of a CPU
+        missing = {kind for kind, most in asked.items() if most}
+        for kind in tuple(missing):
+            controller, file = _FILES[self.version][kind]
+            slack = 1000 if kind == "cpu" else 0  # systemd rounds up to a hundredth of a CPU
             with suppress(OSError, ValueError):
                 found = int((self._folder(name, controller) / file).read_text().split()[0])
-                if 0 <= found <= asked[restriction] + slack:
-                    missing.remove(restriction)
+                if 0 <= found <= asked[kind] + slack:
+                    missing.remove(kind)
         return missing
 
     def _folder(self, name: str, controller: str) -> Path:
@@ -142,23 +142,19 @@ def _none(fix: str) -> Cgroups:
 
 def _v1() -> Cgroups:
     lacks = {}
-    for restriction, (controller, file) in _FILES["v1"].items():
+    for kind, (controller, file) in _FILES["v1"].items():
         if not os.access(ROOT / controller / "cgroup.procs", os.W_OK):
-            lacks[restriction] = "mount its cgroup, writable (in a container, make it privileged)"
-        elif restriction == "swap" and not (ROOT / controller / file).exists():
-            lacks[restriction] = _NO_SWAP_ACCOUNT
-        elif restriction == "cpu" and not (ROOT / controller / file).exists():
-            lacks[restriction] = "use a kernel that was built with CONFIG_CFS_BANDWIDTH"
+            lacks[kind] = "mount its cgroup, writable (in a container, make it privileged)"
+        elif kind == "swap" and not (ROOT / controller / file).exists():
+            lacks[kind] = _NO_SWAP_ACCOUNT
+        elif kind == "cpu" and not (ROOT / controller / file).exists():
+            lacks[kind] = "use a kernel that was built with CONFIG_CFS_BANDWIDTH"
     return Cgroups("none" if set(lacks) == RESTRICTIONS else "v1", _PARENT, lacks=lacks)
 
 
 def _v2(granted: Path, parent: str, systemd: bool, fix: str) -> Cgroups:
     controllers = (granted / "cgroup.controllers").read_text().split()
-    lacks = {
-        restriction: fix
-        for restriction, (needs, _) in _FILES["v2"].items()
-        if needs not in controllers
-    }
+    lacks = {kind: fix for kind, (needs, _) in _FILES["v2"].items() if needs not in controllers}
     # The root cgroup has neither file.
     for limit in (*granted.glob("memory.max"), *granted.glob("*/memory.max"))[:1]:
         if not limit.with_name("memory.swap.max").exists():
