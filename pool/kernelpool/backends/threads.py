@@ -9,8 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from ..errors import BackendError
-
 T = TypeVar("T")
 
 
@@ -28,9 +26,6 @@ async def in_daemon_thread(function: Callable[[], T]) -> T:
             except BaseException as error:
                 outcome.set_exception(error)
 
-    run = contextvars.copy_context().run
-    try:
-        threading.Thread(target=run, args=(work,), name="kernelpool-io", daemon=True).start()
-    except RuntimeError as error:
-        raise BackendError(f"Could not start a thread: {error}. Check `ulimit -u`.") from error
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(work,), name="kernelpool-io", daemon=True).start()
     return await asyncio.wrap_future(outcome)

@@ -8,6 +8,7 @@ import re
 
 from ...errors import BackendError
 from ...spec import Spec
+from ...tasks import Tasks, in_thread
 from .. import policy
 from ..base import Engine, Sandbox
 from ..profiles import APPARMOR_NAME
@@ -34,7 +35,7 @@ class OciBackend:
         self._apparmor = False
         self._pid = os.getpid()
         self._restoring: asyncio.Future[Root] | None = None
-        self._removals: set[asyncio.Task[object]] = set()  # `close` waits for these
+        self._removals = Tasks()  # `close` waits for these
 
     async def open(self, spec: Spec) -> Engine:
         self._spec, self._pid = spec, os.getpid()
@@ -60,7 +61,7 @@ class OciBackend:
             try:
                 return await self._launch()
             except RuntimeFailed:
-                if await in_daemon_thread(root.is_dir):
+                if await in_thread(root.is_dir):
                     raise
             await self._restore_root()
             return await self._launch()
@@ -68,7 +69,7 @@ class OciBackend:
             raise self._explain(failure) from None
 
     async def sweep(self) -> list[str]:
-        names = await in_daemon_thread(lambda: sorted(state.folder().glob(f"{state.PREFIX}*")))
+        names = await in_thread(lambda: sorted(state.folder().glob(f"{state.PREFIX}*")))
         return [
             path.name.removeprefix(state.PREFIX) for path in names if await remove_orphan(str(path))
         ]
@@ -76,8 +77,7 @@ class OciBackend:
     async def close(self) -> None:
         if self._restoring is not None:
             self._restoring.cancel()
-        while self._removals:
-            await asyncio.wait(self._removals)
+        await self._removals.wait()
 
     async def _provide_root(self) -> Root:
         return await in_daemon_thread(lambda: provide_root(self._host, self._spec.image))
@@ -112,7 +112,7 @@ class OciBackend:
     async def _launch(self) -> OciSandbox:
         spec, host, name = self._spec, self._host, state.new_name()
         try:
-            plan = await in_daemon_thread(
+            plan = await in_thread(
                 lambda: plans.for_sandbox(name, spec, host, self._root, apparmor=self._apparmor)
             )
         except OSError as error:
@@ -122,7 +122,7 @@ class OciBackend:
         try:
             await sandbox.created()
             fix = f"use another runtime, as {host.runtime.kind} took the limit and did not set it"
-            dropped = await in_daemon_thread(lambda: host.cgroups.not_applied(name, resources))
+            dropped = await in_thread(lambda: host.cgroups.not_applied(name, resources))
             policy.refuse_without(dropped, spec, _WHO, dict.fromkeys(RESTRICTIONS, fix))
             await sandbox.start()
         except BaseException:
@@ -131,10 +131,7 @@ class OciBackend:
         return sandbox
 
     async def _remove(self, sandbox: OciSandbox) -> None:
-        removal: asyncio.Task[object] = asyncio.ensure_future(sandbox.destroy())
-        self._removals.add(removal)
-        removal.add_done_callback(self._removals.discard)
-        await asyncio.shield(removal)
+        await asyncio.shield(self._removals.spawn(sandbox.destroy()))
 
     def _explain(self, failure: RuntimeFailed) -> BackendError:
         if re.search(policy.NO_PROGRAM, str(failure)):
