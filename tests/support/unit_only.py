@@ -13,7 +13,7 @@ _SLOW = (
     "kernelpool.backends.oci.OciBackend.__init__",
     "docker.APIClient.__init__",
     "subprocess.Popen.__init__",
-    "pty.fork",
+    "pexpect.spawn.__init__",
 )
 
 
