@@ -44,7 +44,7 @@ class Settings:
         "replace", SANDBOX, "NAME", "At the timeout: replace, or interrupt."
     )
     preload: Iterable[str] | None = _setting(
-        None, SANDBOX, "NAMES", "Modules to import while warming, instead of the usual ones."
+        None, SANDBOX, "NAMES", "Modules to preimport, or none. Usually numpy, pandas and pyplot."
     )
     setup: str | None = _setting(None, SANDBOX, "TEXT", "Code to run while warming.", secret=True)
     env: Mapping[str, str] | None = _setting(
@@ -53,12 +53,8 @@ class Settings:
     mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None = _setting(
         None, SANDBOX, "MOUNTS", "Host folders to mount, read-only."
     )
-    allow_hosts: Iterable[str] = _setting(
-        (), SANDBOX, "NAMES", "Hosts that cells may reach over HTTP and HTTPS."
-    )
-    image: str | None = _setting(
-        None, SANDBOX, "NAME?", "An image with Python 3.10+ and ipykernel."
-    )
+    allow_hosts: Iterable[str] = _setting((), SANDBOX, "NAMES", "Hosts reachable over HTTP(S).")
+    image: str | None = _setting(None, SANDBOX, "NAME?", "Image with Python 3.10+ and ipykernel.")
     runtime: str | None = _setting(None, SANDBOX, "NAME?", "The OCI runtime; runsc is gVisor.")
     namespace: str | None = _setting(None, SANDBOX, "NAME?", "Kubernetes: the pods' namespace.")
     node_selector: Mapping[str, str] | None = _setting(

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from .limits import MAX_CODE_BYTES, format_size
 
+_FIX = "Save it as UTF-8."
+
 
 def read_bounded(file: Path | None) -> bytes:
     """A file's bytes, or with None those of stdin. Either may be a pipe that never ends."""
@@ -43,14 +45,10 @@ def decode(data: bytes, name: str) -> str:
         text = data.decode(encoding)
     except (SyntaxError, LookupError) as error:
         unknown = str(error).split()[-1] if isinstance(error, SyntaxError) else encoding
-        raise ValueError(
-            f"{name} names the unknown encoding {unknown}. Save it as UTF-8."
-        ) from None
+        raise ValueError(f"{name} names the unknown encoding {unknown}. {_FIX}") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{name}, line {line}, is not {encoding} text. Save it as UTF-8."
-        ) from None
+        raise ValueError(f"{name}, line {line}, is not {encoding} text. {_FIX}") from None
     if "\0" in text:
-        raise ValueError(f"{name} is not text: it holds NUL bytes. Save it as UTF-8.")
+        raise ValueError(f"{name} is not text: it holds NUL bytes. {_FIX}")
     return re.sub(r"\r\n?", "\n", text)

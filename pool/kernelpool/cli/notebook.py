@@ -59,19 +59,16 @@ def run_notebook(
                     break
             if output and results:
                 _protect_notebook(session, path, output, printer)
-                max_bytes = options.get("limits", Limits()).workspace
+                limit = options.get("limits", Limits()).workspace
                 complete = outputs.save(
-                    session, _merge(results), before, output, max_bytes, printer.say
+                    session, _merge(results), before, output, limit, printer.say
                 )
         finally:
             runner.fill()
             ipynb.write(notebook, target)
 
-    ran = (
-        f"Stopped at cell {len(results)} of {len(cells)}"
-        if code
-        else f"Ran {count(len(cells), 'cell')}"
-    )
+    stopped = f"Stopped at cell {len(results)} of {len(cells)}"
+    ran = stopped if code else f"Ran {count(len(cells), 'cell')}"
     printer.say(f"{ran}. The result is in {target}")
     if not output and (made := {file.path for result in results for file in result.files}):
         printer.say(f"The cells made {count(len(made), 'file')}. Add --output DIR to keep them.")

@@ -101,7 +101,7 @@ PATH = Parser("PATH", "a path", _path)
 NAMES = Parser("NAME,...", "a list of names", _names, many=True)
 PAIRS = Parser(
     "NAME=VALUE",
-    "NAME=VALUE, or the NAME of an environment variable that is set",
+    "NAME=VALUE, or a NAME from the environment",
     _pairs,
     many=True,
 )

@@ -16,9 +16,7 @@ _OWN = [
     HOST,
     PORT,
     Setting("token", TOKENS, "A client's token. Repeatable. One is made if none is given."),
-    Setting(
-        "server_names", parsers.NAMES, "What clients call it, besides localhost or an address."
-    ),
+    Setting("server_names", parsers.NAMES, "Its host names, besides localhost or an address."),
     Setting("drain_timeout", parsers.SECONDS, "How long cells get after SIGTERM.", default=60),
     Setting("log_level", parsers.NAME, "debug, info, warning or error.", default="info"),
 ]

@@ -85,7 +85,7 @@ def takes_settings(
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command the flags, and fills its parameter `settings` with a CommandSettings."""
     shared = [s for s in POOL_SETTINGS if s.name not in without and s.group not in without]
-    taken, command_defaults = [*own, *shared], dict(defaults or {})
+    taken, base = [*own, *shared], defaults or {}
     _known.update(setting.name for setting in own)
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -97,19 +97,15 @@ def takes_settings(
             flags = {s.name: arguments.pop(f"setting_{s.name}", None) for s in taken}
             given = sources.gather({s.name: s.parser for s in taken}, _known, config, flags)
             mine = {setting.name: given.pop(setting.name, setting.default) for setting in own}
-            command(
-                settings=CommandSettings(_pool_options(command_defaults | given), mine), **arguments
-            )
+            command(settings=CommandSettings(_pool_options(base | given), mine), **arguments)
 
         config = typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
         added = [_parameter("config", Annotated[Path | None, config])]
-        added += [_flag(setting, command_defaults) for setting in taken]
-        signature = inspect.Signature([*parameters.values(), *added])
+        added += [_flag(setting, base) for setting in taken]
+        every = [*parameters.values(), *added]
         # Typer reads a command's options from these two.
-        with_settings.__signature__ = signature  # type: ignore[attr-defined]
-        with_settings.__annotations__ = {
-            p.name: p.annotation for p in signature.parameters.values()
-        }
+        with_settings.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
+        with_settings.__annotations__ = {p.name: p.annotation for p in every}
         return with_settings
 
     return decorate

@@ -99,9 +99,8 @@ def _from_environment(parsers: Mapping[str, Parser], known: Collection[str]) -> 
             raise ValueError(f"{variable} is not a setting. Did you mean {PREFIX}OUTPUT?")
         # Only a near miss is an error: Kubernetes sets many such names for a Service kernelpool.
         elif name not in known and (near := difflib.get_close_matches(name, known, 1, 0.8)):
-            raise ValueError(
-                f"{variable} is not a setting. Did you mean {PREFIX}{near[0].upper()}?"
-            )
+            meant = PREFIX + near[0].upper()
+            raise ValueError(f"{variable} is not a setting. Did you mean {meant}?")
 
 
 def _split(text: str) -> list[str]:

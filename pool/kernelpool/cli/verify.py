@@ -59,10 +59,8 @@ def _print(console: Console, report: Report) -> None:
     controls = Table("control", "state", "evidence", box=None, pad_edge=False)
     for column in controls.columns[:2]:
         column.no_wrap = True
-    for finding in report.walls:
-        controls.add_row(
-            finding.wall, Text(finding.state, _STYLES[finding.state]), finding.evidence
-        )
+    for row in report.walls:
+        controls.add_row(row.wall, Text(row.state, _STYLES[row.state]), row.evidence)
     host = Table("host", "", box=None, pad_edge=False)
     for name, value in report.host.items():
         host.add_row(name, value)

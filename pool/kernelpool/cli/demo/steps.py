@@ -68,7 +68,6 @@ print("files:", os.listdir(), " df defined:", "df" in globals())"""
 
 def run_demo(options: Options) -> None:
     display = Display()
-    ours: Options = {"warm": 4, "timeout": 60, "limits": Limits(memory="512m")}
     display.heading("kernelpool demo")
     display.paragraph(
         'Each cell below runs in a container with no network and 512 MiB of memory. "code" is '
@@ -76,7 +75,7 @@ def run_demo(options: Options) -> None:
     )
     with ExitStack() as stack:
         with display.step("Start a pool of four warm sandboxes (the first run builds the image)"):
-            pool = stack.enter_context(Pool(**options | ours))
+            pool = stack.enter_context(Pool(**options, warm=4, timeout=60, limits=Limits("512m")))
             pool.wait()
         folder = new_folder()
         display.heading("1. A conversation about penguins")
