@@ -44,7 +44,7 @@ def small(number: int) -> str:
 
 
 def image_of(pool: Pool) -> str:
-    return pool._core._engine.facts["image"]
+    return pool._core.engine.facts["image"]
 
 
 def small_cells(scale: float) -> Iterator[Row]:

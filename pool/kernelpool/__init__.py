@@ -1,12 +1,12 @@
 """Warm, stateful, isolated Python kernels for AI agents. Only the names in __all__ are public."""
 
+from .api import AsyncPool, AsyncSession
 from .errors import BackendError, Closed, KernelPoolError, LimitExceeded, PoolBusy
 from .limits import Limits
-from .pool import AsyncPool
 from .records import FileInfo, Stats, Variable
 from .remote import connect, connect_async
 from .result import CellError, Image, Result
-from .session import AsyncSession, Checkpoint
+from .session import Checkpoint
 from .sync import Pool, Session
 
 __all__ = [

@@ -125,13 +125,13 @@ class Settings:
         return min(max(self.timeout, 5), 30)
 
 
-def describe_settings() -> str:
-    """One line for each argument of Pool, with its default and meaning. Times are in seconds."""
-    lines = []
+def with_arguments(cls: type[_T]) -> type[_T]:
+    """Adds each setting to the docstring of a pool's class, with its default and meaning."""
+    cls.__doc__ = f"{cls.__doc__}\n\nAll arguments are keywords, and times are in seconds.\n"
     for each in fields(Settings):
         default = f"{each.type}()" if each.default is MISSING else repr(each.default)
-        lines.append(f"{each.name}={default}: {each.metadata['help']}")
-    return "\n".join(lines)
+        cls.__doc__ += f"\n{each.name}={default}: {each.metadata['help']}"
+    return cls
 
 
 def arguments_of(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import sys
 
@@ -51,3 +52,13 @@ class SetupError(BackendError, ValueError):
 def install_command(extra: str) -> str:
     """The fix for a missing extra. A bare `pip` may belong to another environment."""
     return f'{shlex.quote(sys.executable)} -m pip install "kernelpool[{extra}]"'
+
+
+def pool_closed() -> Closed:
+    return Closed("The pool was closed.", "pool_closed")
+
+
+def check_process(owner_pid: int) -> None:
+    if os.getpid() != owner_pid:
+        message = "A pool belongs to the process that opened it, and this is a fork."
+        raise Closed(f"{message} Open a pool here.", "forked")

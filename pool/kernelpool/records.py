@@ -26,7 +26,7 @@ class Stats:
     """The pool at one moment. The totals count from when it opened."""
 
     backend: str
-    warm: int  # sandboxes ready in stock
+    warm: int  # sandboxes that are ready
     starting: int
     leased: int
     waiting: int  # callers in the queue for a session

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from typing import IO, Any, TypeVar
+
+from .errors import KernelPoolError
 
 T = TypeVar("T")
 
@@ -34,11 +37,28 @@ async def within(work: Awaitable[T], seconds: float) -> T:
 
 
 async def in_thread(function: Callable[[], T]) -> T:
+    """For disk I/O. A cancelled caller waits for it, so that what it uses can then be closed."""
     try:
         running = asyncio.get_running_loop().run_in_executor(None, function)
     except RuntimeError:  # the interpreter is exiting, and starts no more threads
         return function()
-    return await running
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await settled(running, None)
+        raise
+
+
+async def read_in_thread(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """The chunks of an iterator that reads the disk."""
+    while (chunk := await in_thread(lambda: next(chunks, None))) is not None:
+        yield chunk
+
+
+async def write_in_thread(chunks: AsyncIterator[bytes], file: IO[bytes]) -> None:
+    async for chunk in chunks:
+        await in_thread(functools.partial(file.write, chunk))
+    await in_thread(file.flush)
 
 
 def check_loop(loop: asyncio.AbstractEventLoop) -> None:
@@ -61,16 +81,19 @@ class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def spawn(self, work: Coroutine[Any, Any, T], *, awaited: bool = False) -> asyncio.Task[T]:
+        """A failure is logged, unless the task is `awaited` by someone who reports it."""
         task = asyncio.get_running_loop().create_task(work)
         self._running.add(task)
-        task.add_done_callback(self._forget)
+        task.add_done_callback(lambda _: self._forget(task, awaited))
         return task
 
-    def _forget(self, task: asyncio.Task[Any]) -> None:
+    def _forget(self, task: asyncio.Task[Any], awaited: bool) -> None:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            log.debug("a background task failed", exc_info=error)
+            expected = awaited and isinstance(error, KernelPoolError | OSError | ValueError)
+            level = logging.DEBUG if expected else logging.ERROR
+            log.log(level, "a background task failed", exc_info=error)
 
     async def wait(self) -> None:
         while others := self._running - {asyncio.current_task()}:

@@ -18,8 +18,8 @@ def pool(pool_options):
 
 
 def wait_until_saved(session):
-    keepsake = session._core._seat.keepsake
-    eventually(lambda: not keepsake.behind and keepsake._mirroring.done())
+    recovery = session._core.slot.recovery
+    eventually(lambda: not recovery.behind and recovery._mirroring.done())
 
 
 def test_each_kind_of_death_goes_back_to_the_last_finished_cell(session):

@@ -133,7 +133,7 @@ async def test_checkpoint_that_is_cancelled_again_and_again_harms_nothing(pool_o
     async with AsyncPool(**pool_options | {"warm": 0}) as pool, pool.lease() as session:
         await session.run("import os, time; os.register_at_fork(before=lambda: time.sleep(0.3))")
         taking = asyncio.create_task(session.checkpoint())
-        while not session._turns.current:
+        while not session._core._queue._background:
             await asyncio.sleep(0)
         while taking.cancel():  # as anyio's cancel scopes do
             await asyncio.sleep(0)

@@ -65,7 +65,7 @@ def test_closing_the_pool_saves_keyed_sessions_for_the_next_program(open_pool, f
         running = threads.submit(session.run, "print(1)\nwhile True: pass", on_output=began.append)
         eventually(lambda: began)
         queued = threads.submit(session.run, "mine = 'queued'\nwhile True: pass")
-        eventually(lambda: session._core._expiry.calls == 2)
+        eventually(lambda: session._core.expiry.calls == 2)
         pool.close()
     assert running.result().status == "interrupted"
     assert isinstance(queued.exception(), Closed)
@@ -102,6 +102,28 @@ def test_full_pool_with_nothing_to_put_to_sleep_is_busy(open_pool):
         pool.lease("a")
 
 
+def test_interrupt_ends_a_cells_wait_for_its_session_to_wake(open_pool):
+    pool = open_pool(max_sessions=1, lease_timeout=600)
+    remember(sleeper := pool.lease("a"), "a")
+    with pool.lease() as blocker, ThreadPoolExecutor() as threads:
+        waiting = threads.submit(sleeper.run, "mine = 'changed'")
+        eventually(lambda: pool.stats().waiting)
+        sleeper.interrupt()
+        assert (waiting.result().status, waiting.result().state) == ("interrupted", "kept")
+        assert blocker.sandbox_id
+    assert recall(sleeper).stdout == "a a"
+
+
+def test_reset_of_a_sleeping_session_starts_one_sandbox(open_pool):
+    with open_pool() as pool:
+        remember(pool.lease("a"), "a")
+    pool = open_pool(warm=0)
+    before = pool.stats().started
+    (session := pool.get("a")).reset()
+    assert pool.stats().started == before + 1
+    assert (session.run("'mine' in dir()").value, session.files.list()) == ("False", [])
+
+
 def test_cap_and_expiry_drop_the_oldest_and_its_key_is_told(open_pool, folder):
     folder.mkdir(0o700)
     (folder / "not ours").write_bytes(bytes(2_000_000))
@@ -131,7 +153,7 @@ UNSAVABLE = "import os\nclass Bomb:\n    def __reduce__(self): os.abort()\nbomb 
 def test_variables_that_cannot_be_saved_sleep_as_of_the_automatic_checkpoint(open_pool):
     with open_pool(checkpoints=True) as pool:
         remember(session := pool.lease("a"), "a")
-        eventually(lambda: not session._core._seat.keepsake.behind)
+        eventually(lambda: not session._core.slot.recovery.behind)
         assert session.run(f"mine = 'later'; open('mine', 'w').write(mine)\n{UNSAVABLE}").ok
 
     result = recall(open_pool().lease("a"))

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import typer
 
-from kernelpool import Limits
+from kernelpool import AsyncPool, Limits, Pool
 from kernelpool.cli import parsers, settings
 from kernelpool.cli.settings import POOL_SETTINGS, CommandSettings, Setting, takes_settings
-from kernelpool.config import LEASES, Settings, describe_settings
+from kernelpool.config import LEASES, Settings
 
 
 @pytest.fixture
@@ -48,7 +48,8 @@ def test_every_argument_of_pool_and_limits_is_a_setting_and_is_documented():
 
 
 def test_the_help_text_gives_every_argument_with_its_default_and_meaning():
-    lines = describe_settings().splitlines()
+    lines = Pool.__doc__.splitlines()[4:]
+    assert lines == AsyncPool.__doc__.splitlines()[4:]
     assert [line.partition("=")[0] for line in lines] == [*inspect.signature(Settings).parameters]
     assert "warm=2: Sandboxes kept ready." in lines
     assert "limits=Limits(): What one sandbox may use." in lines

@@ -1,4 +1,4 @@
-"""The asyncio face. Each pool costs starts, so each test tells a longer story."""
+"""The asyncio API. Each pool costs starts, so each test tells a longer story."""
 
 import asyncio
 

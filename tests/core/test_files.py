@@ -136,14 +136,14 @@ def test_folder_that_poses_as_a_file_cannot_choose_names_in_the_destination(
 def test_upload_from_a_slow_disk_does_not_cost_the_sandbox(files, tmp_path, monkeypatch):
     read = []
 
-    def an_hour_a_chunk(path):
+    async def an_hour_a_chunk(path):
         for _ in range(12):
             read.append(3600)
             yield bytes(2**19)
 
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(read))
     monkeypatch.setattr("kernelpool.kernel.transfer.time", clock)
-    monkeypatch.setattr("kernelpool.session.local.chunks_of", an_hour_a_chunk)
+    monkeypatch.setattr("kernelpool.session.workspace.host_files.chunks_at", an_hour_a_chunk)
     (tmp_path / "slow").touch()
     files.upload(tmp_path / "slow")
     assert files.list() == [FileInfo("slow", 6 * 2**20)]

@@ -6,19 +6,19 @@ import threading
 
 import pytest
 
-from kernelpool import Closed, LimitExceeded, Pool, PoolBusy
+from kernelpool import AsyncSession, Closed, LimitExceeded, Pool, PoolBusy
 from support.cells import SEGFAULT, SLEEP, evaluate, in_thread, running
 from support.waiting import eventually
 
 
-def test_stock_is_filled_leased_from_and_refilled(containers, make_pool):
+def test_warm_pool_is_filled_leased_from_and_refilled(containers, make_pool):
     pool = make_pool(warm=2)
     pool.wait()
-    stock = containers()
-    assert len(stock) == pool.stats().warm == 2
+    warm = containers()
+    assert len(warm) == pool.stats().warm == 2
 
     session = pool.lease()
-    assert session.sandbox_id in stock
+    assert session.sandbox_id in warm
     session.run("1")
     session.run(SEGFAULT)
     session.run("1")
@@ -104,7 +104,7 @@ async def test_blocking_api_works_inside_a_running_loop(pool):
 
 
 def test_call_from_another_event_loop_is_refused_and_harms_nothing(pool, session):
-    other = session._core
+    other = AsyncSession(session._core, None)
     for call in (lambda: other.run("1"), other.files.list, other.close, pool._core.close):
         with pytest.raises(RuntimeError, match="event loop that opened it"):
             asyncio.run(call())

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from kernelpool import AsyncPool, BackendError, Closed, PoolBusy
 from support.fake_backend import FakeBackend, VirtualLoop
 
-PLACES, QUEUE = 3, 2
+SLOTS, QUEUE = 3, 2
 ANY = st.integers(0, 50)
 VERDICTS = {
     "ok": {"ok", "crashed", "interrupted"},
@@ -36,7 +36,7 @@ class PoolMachine(RuleBasedStateMachine):
     @initialize(warm=st.integers(0, 2), on_timeout=st.sampled_from(["replace", "interrupt"]))
     def open(self, warm, on_timeout):
         with mock.patch("kernelpool.pool.pool.create_backend", lambda _: self.backend):
-            bounds = {"max_sessions": PLACES, "max_waiting": QUEUE, "idle_timeout": 50}
+            bounds = {"max_sessions": SLOTS, "max_waiting": QUEUE, "idle_timeout": 50}
             self.pool = AsyncPool(warm=warm, on_timeout=on_timeout, timeout=3, **bounds)
         self.warm = warm
         self.loop.run_until_complete(self.pool.wait())
@@ -93,8 +93,8 @@ class PoolMachine(RuleBasedStateMachine):
 
     @invariant()
     def books_are_straight(self):
-        stats = self.pool._stats()
-        assert stats.leased <= PLACES
+        stats = self.pool._core.stats_now()
+        assert stats.leased <= SLOTS
         assert stats.waiting <= QUEUE
         assert stats.warm <= self.warm
         for session in self.sessions:
@@ -108,13 +108,13 @@ class PoolMachine(RuleBasedStateMachine):
         assert self.loop.errors == []
 
     async def wind_down(self):
-        """Left alone, every call ends, every lease expires, and every place can be had again."""
+        """Left alone, every call ends, every lease expires, and every slot can be had again."""
         self.backend.broken = False
         await asyncio.sleep(1000)
         self.books_are_straight()
         assert (self.calls, await self.pool.sessions()) == ([], [])
         assert len(self.backend.live) == self.warm
-        for _ in range(PLACES):
+        for _ in range(SLOTS):
             session = await self.pool.lease()
             assert self.backend.sandboxes[session.sandbox_id].cells == []
         await self.pool.close()

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from kernelpool import AsyncPool, BackendError, Closed, Limits, PoolBusy
-from support.fake_backend import FakeBackend, VirtualLoop
+from support.fake_backend import START_SECONDS, FakeBackend, VirtualLoop
 
 
 def simulate(story, **arguments):
@@ -76,7 +76,7 @@ async def test_waiters_are_served_in_order_and_a_newcomer_cannot_overtake(make, 
 
 
 @simulated
-async def test_waiter_cancelled_just_after_it_was_chosen_passes_its_place_on(make, backend):
+async def test_waiter_cancelled_just_after_it_was_chosen_passes_its_slot_on(make, backend):
     pool = make(max_sessions=1)
     holder = await pool.lease()
     for turns in range(8):
@@ -89,7 +89,7 @@ async def test_waiter_cancelled_just_after_it_was_chosen_passes_its_place_on(mak
 
 
 @simulated
-async def test_wait_for_a_place_is_bounded_in_time(make, backend):
+async def test_wait_for_a_slot_is_bounded_in_time(make, backend):
     pool = make(max_sessions=2)
     await pool.lease("a")
     await pool.lease()
@@ -114,7 +114,7 @@ async def test_queue_holds_256_by_default_and_closing_wakes_them(make, backend):
 
 
 @simulated
-async def test_callers_that_race_for_a_key_share_one_place(make, backend):
+async def test_callers_that_race_for_a_key_share_one_slot(make, backend):
     pool = make(max_sessions=1, max_waiting=1)
     holder = await pool.lease()
     first, *others = [await queued(pool.lease("key")) for _ in range(4)]
@@ -181,7 +181,7 @@ async def test_lease_with_no_idle_timeout_lasts(make, backend):
 
 
 @simulated
-async def test_lifetime_is_not_put_off_and_frees_the_place_and_is_told_once(make, backend):
+async def test_lifetime_is_not_put_off_and_frees_the_slot_and_is_told_once(make, backend):
     pool = make(max_sessions=1, max_lifetime=20)
     session = await pool.lease("key")
     waiter = await queued(pool.run("ok"))
@@ -223,6 +223,42 @@ async def test_failing_engine_is_retried_with_backoff_and_recovers_unaided(make,
     with pytest.raises(PoolBusy) as caught:
         await pool.lease()
     assert "engine is down" in caught.value.last_failure
+
+
+@simulated
+async def test_start_that_fails_once_fails_no_waiting_lease(make, backend):
+    pool = make(warm=0, max_sessions=20)
+    await pool.wait()
+    backend.passing_failures = 1
+    assert len(set(await asyncio.gather(*(pool.lease() for _ in range(20))))) == 20
+    assert (await pool.stats()).start_failures == 1
+
+
+@simulated
+async def test_dead_engine_fails_every_waiting_lease_after_a_few_tries(make, backend):
+    pool = make(warm=0, max_sessions=20)
+    await pool.wait()
+    backend.broken, start = True, now()
+    outcomes = await asyncio.gather(*(pool.lease() for _ in range(20)), return_exceptions=True)
+    assert {type(outcome) for outcome in outcomes} == {BackendError}
+    assert now() - start < 4 * START_SECONDS
+
+
+@simulated
+async def test_callers_that_race_to_describe_share_one_sandbox(make, backend):
+    pool = make()
+    assert len(set(await asyncio.gather(*(pool.describe() for _ in range(20))))) == 1
+    assert (await pool.stats()).ends == {"described": 1}
+
+
+@simulated
+async def test_interrupt_ends_a_cells_wait_for_a_replacement(make, backend):
+    session = await make(warm=0).lease()
+    await session.run("crash")
+    waiting, start = await queued(session.run("ok")), now()
+    await session.interrupt()
+    assert "before it began" in (await waiting).notice
+    assert now() == start
 
 
 @simulated

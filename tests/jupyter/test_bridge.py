@@ -7,9 +7,9 @@ import uuid
 
 import pytest
 
-from kernelpool import AsyncPool
 from kernelpool.jupyter import bridge as bridge_module
 from kernelpool.jupyter.bridge import Bridge
+from kernelpool.pool import LocalPool
 
 
 class Client:
@@ -58,7 +58,8 @@ async def connect(pool_options):
     async with contextlib.AsyncExitStack() as stack:
 
         async def connect(input_seconds=300, **options):
-            pool = await stack.enter_async_context(AsyncPool(**pool_options | options))
+            pool = LocalPool(**pool_options | options)
+            stack.push_async_callback(pool.close)
             client = Client(await pool.lease(), input_seconds=input_seconds)
             stack.push_async_callback(client.bridge.close)
             return client
@@ -151,7 +152,7 @@ async def test_an_interrupt_is_not_lost_on_a_kernel_that_is_slow_to_begin(connec
 async def test_a_cell_that_never_began_leaves_out_numbered_as_the_prompts(connect):
     client = await connect()
     await client.run("1")
-    async with client.bridge.session._turns.take():
+    async with client.bridge.session._queue.turn():
         stopped = client.execute("2")
         await client.first(stopped, "execute_input")
         client.bridge.interrupt()

@@ -36,7 +36,7 @@ def server(running_server, caplog, monkeypatch):
 
 @pytest.fixture
 def small_server(pool_options, monkeypatch):
-    """One place, no queue, and a short deadline."""
+    """One slot, no queue, and a short deadline."""
     monkeypatch.setenv("NO_PROXY", "*")
     monkeypatch.setenv("no_proxy", "*")
     tight = {"timeout": 3, "max_sessions": 1, "max_waiting": 0}

@@ -2,7 +2,6 @@
 
 import asyncio
 import http.server
-import inspect
 import json
 import os
 import socket
@@ -13,15 +12,15 @@ import threading
 import pytest
 
 from kernelpool import (
-    AsyncSession,
     BackendError,
     Closed,
     LimitExceeded,
     PoolBusy,
+    Session,
     connect,
     connect_async,
 )
-from kernelpool.remote.session import AsyncRemoteSession
+from kernelpool.api.protocols import SessionCore
 from support.cells import evaluate, running
 from support.server import TOKEN
 from support.waiting import eventually
@@ -38,10 +37,11 @@ def chat(remote):
     return remote.lease("chat")
 
 
-def test_no_method_of_a_local_session_is_inherited_by_mistake():
-    public = {n for n, f in vars(AsyncSession).items() if inspect.isfunction(f) and n[0] != "_"}
-    assert "run" in public
-    assert public <= set(vars(AsyncRemoteSession))
+def test_remote_session_is_the_public_class_over_a_core_with_the_whole_protocol(chat):
+    assert type(chat) is Session
+    wanted = {name for name in dir(SessionCore) if not name.startswith("_")}
+    assert "start" in wanted
+    assert wanted <= set(dir(chat._core))
 
 
 @pytest.mark.parametrize("key", ["..", "/a/../files/b/", "%2E%2e %zz+?#;é🙂", "鍵" * 256], ids=len)

@@ -8,7 +8,8 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect as open_websocket
 
-from kernelpool import AsyncPool, Limits
+from kernelpool import Limits
+from kernelpool.pool import LocalPool
 from kernelpool.server import guard, runner
 from kernelpool.server.app import create_app
 from kernelpool.server.service import Service
@@ -32,7 +33,7 @@ def raw(server, request):
 
 def test_every_route_but_the_health_check_needs_a_token(server):
     described = server.http.get("/openapi.json").json()["paths"]
-    frontends = create_app(Service(AsyncPool())).frontends
+    frontends = create_app(Service(LocalPool())).frontends
     paths = {re.sub("{.*?}", "x", path) for path in described}
     paths |= {
         path + tail for frontend in frontends for path in frontend.paths for tail in ("", "/x")
@@ -145,5 +146,5 @@ def test_endless_header_is_cut_off(server):
 @pytest.mark.parametrize("token", ["short", "two words here", "ünïcödé-token"])
 def test_poor_token_is_refused_and_not_repeated(token):
     with pytest.raises(ValueError, match="8 or more") as refused:
-        Service(AsyncPool(), [token])
+        Service(LocalPool(), [token])
     assert token not in str(refused.value)

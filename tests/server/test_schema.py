@@ -25,7 +25,7 @@ COSTLY = ("/v1/run", "/v1/sessions/{key}/reset", "/v1/sessions/{key}")
 
 @pytest.fixture(scope="module")
 def server(pool_options):
-    """With one place, and that taken, a generated key is refused and costs no sandbox."""
+    """With one slot, and that taken, a generated key is refused and costs no sandbox."""
     with Server(**pool_options | {"warm": 0, "max_sessions": 1, "max_waiting": 0}) as server:
         server.http.put("/v1/sessions/live/files/sales.csv", content=b"a,b").raise_for_status()
         yield server

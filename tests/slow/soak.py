@@ -121,7 +121,7 @@ class Soak:
         return len(os.listdir("/proc/self/fd")), pages * os.sysconf("SC_PAGE_SIZE") // 2**20
 
     async def at_rest(self):
-        while (await self.pool.stats()).starting or self.pool._tasks._running:
+        while (await self.pool.stats()).starting or self.pool._core._tasks._running:
             await asyncio.sleep(0.1)
 
 

@@ -79,6 +79,7 @@ class FakeBackend:
     def __init__(self):
         self.sandboxes = {}
         self.broken = False
+        self.passing_failures = 0  # the next starts that fail
         self.attempts = 0
         self.starting = 0
         self.most_starting = 0
@@ -99,7 +100,8 @@ class FakeBackend:
             await asyncio.sleep(START_SECONDS)
         finally:
             self.starting -= 1
-        if self.broken:
+        if self.broken or self.passing_failures:
+            self.passing_failures = max(self.passing_failures - 1, 0)
             raise BackendError("The engine is down. Start it.")
         sandbox = FakeSandbox(f"fake-{len(self.sandboxes)}")
         self.sandboxes[sandbox.id] = sandbox

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from kernelpool import AsyncPool
+from kernelpool.pool import LocalPool
 from kernelpool.server.runner import listen, serving
 from kernelpool.server.service import Service
 from kernelpool.sync.portal import Portal
@@ -23,7 +23,7 @@ class Server:
     """`with Server(**pool_options) as server:`; `server.http` is a client that has TOKEN."""
 
     def __init__(self, tokens=(TOKEN, OTHER_TOKEN), server_names=(), port=0, **pool_options):
-        self.service = Service(AsyncPool(**pool_options), tokens, server_names)
+        self.service = Service(LocalPool(**pool_options), tokens, server_names)
         self.token = self.service.made_token or tokens[0]
         self._listener = listen("127.0.0.1", port)
         self.port = self._listener.getsockname()[1]

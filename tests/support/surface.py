@@ -22,13 +22,12 @@ from kernelpool import config, result
 from kernelpool.cli import app as cli
 from kernelpool.cli import errors, settings
 from kernelpool.jupyter import kernelspec
-from kernelpool.remote.pool import AsyncRemotePool
-from kernelpool.remote.sync import RemotePool
+from kernelpool.remote.client import AsyncRemotePool, RemotePool
 from kernelpool.server import metrics, v1
 from kernelpool.server.app import FRONTENDS
 from kernelpool.server.mcp.tools import TOOLS
 from kernelpool.server.service import Service
-from kernelpool.session.files import AsyncFiles
+from kernelpool.session.workspace.files import AsyncFiles
 from kernelpool.sync.session import Files
 
 RECORD = Path(__file__).parents[1] / "surface.txt"
@@ -178,7 +177,7 @@ def _service_facts(service):
 
 async def _service():
     async with kernelpool.AsyncPool(warm=0, preload=()) as pool:
-        return set(_service_facts(Service(pool)))
+        return set(_service_facts(Service(pool._core)))
 
 
 def current():

@@ -7,8 +7,8 @@ import os
 
 import pytest
 
-from kernelpool.pool.stock import Stock
-from kernelpool.session.cell import Cell
+from kernelpool.pool.warm_pool import WarmPool
+from kernelpool.session.execution.cell import Cell
 from kernelpool.verify import resources
 
 
@@ -101,15 +101,15 @@ def test_deadline_that_is_not_enforced_is_open(check, monkeypatch):
 
 
 def test_sandbox_that_serves_a_second_lease_is_found_out(check, monkeypatch):
-    retire = Stock.retire
+    retire = WarmPool.retire
 
-    def reuse(stock, kernel, reason):
+    def reuse(warm, kernel, reason):
         if reason == "closed" and kernel.alive:
-            stock.ready.appendleft(kernel)
+            warm.ready.appendleft(kernel)
         else:
-            retire(stock, kernel, reason)
+            retire(warm, kernel, reason)
 
-    monkeypatch.setattr(Stock, "retire", reuse)
+    monkeypatch.setattr(WarmPool, "retire", reuse)
     left = "a variable, a file in /workspace, a file in /tmp, a file in /dev/shm, shared memory"
     assert_only_open(check(), "leases", f"an earlier one had left: {left}, a socket, a process")
 

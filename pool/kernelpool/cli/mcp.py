@@ -15,10 +15,10 @@ _FOR_MANY = ["max_sessions", "max_waiting", "lease_timeout", "store", "store_siz
 def mcp(settings: CommandSettings) -> None:
     """Give an MCP client a sandbox, over standard input and output."""
     with needs_extra("server"):
-        from ..pool import AsyncPool
+        from ..pool import LocalPool
         from ..server.mcp import stdio
 
-    pool = AsyncPool(**settings.pool)
+    pool = LocalPool(**settings.pool)
     # Nothing can wake the thread that reads stdin, and the sandboxes end with the process anyway.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     asyncio.run(stdio.serve(pool, say))

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..errors import LimitExceeded
 from ..records import FileInfo
 from ..result import Result
-from ..session.local import Landing
+from ..session.workspace.host_files import DownloadWriter
 from ..sync import Session
 from ..text import count, listing
 
@@ -83,7 +83,7 @@ def _fetch(session: Session, file: FileInfo, folder: Path, max_bytes: int) -> in
     if file.size > max_bytes:
         raise LimitExceeded("the files add up to more than the workspace's size")
     parent, _, name = file.path.rpartition("/")
-    target = Landing(folder).folder(parent)
+    target = DownloadWriter(folder).folder(parent)
     if (target / name).is_dir():
         raise OSError(errno.EISDIR, "a folder has that name")
     # By way of an empty folder: a process that still runs could turn the file into a tree.
@@ -102,6 +102,6 @@ def _save_plots(result: Result, folder: Path, taken: set[str]) -> list[str]:
         suffix = image.mime.removeprefix("image/").removesuffix("+xml")
         while (name := f"plot-{next(numbers)}.{suffix}") in taken:
             pass
-        Landing(folder).write(name, len(image.data), 0, image.data)
+        DownloadWriter(folder).write(name, len(image.data), 0, image.data)
         names.append(name)
     return names

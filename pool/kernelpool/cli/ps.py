@@ -47,13 +47,16 @@ def ps(
 
 async def _fetch(url: str, tokens: list[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     with needs_extra("server"):
-        from ..remote.pool import AsyncRemotePool
+        from ..remote.pool import ServicePool
 
     sessions = []
     for token in dict.fromkeys(tokens):
-        async with AsyncRemotePool(url, token=token) as pool:
-            sessions += (await pool._http.ask("GET", "/sessions?memory=true"))["sessions"]
+        pool = ServicePool(url, token)
+        try:
             stats = vars(await pool.stats())
+            sessions += (await pool.http.ask("GET", "/sessions?memory=true"))["sessions"]
+        finally:
+            await pool.close()
     return stats, sessions
 
 

@@ -26,14 +26,14 @@ _OWN = [
 def serve(settings: CommandSettings) -> None:
     """Serve a pool over HTTP, MCP, and the protocols of E2B and Kernel Gateway."""
     with needs_extra("server"):
-        from ..pool import AsyncPool
+        from ..pool import LocalPool
         from ..server import logs, process, runner
         from ..server.service import Service
 
     drain = real_number("drain_timeout", settings["drain_timeout"], 0)
     if (level := settings["log_level"].lower()) not in logs.LEVELS:
         raise ValueError(f"log_level={level!r} must be one of {', '.join(logs.LEVELS)}.")
-    pool = AsyncPool(**settings.pool)
+    pool = LocalPool(**settings.pool)
     service = Service(pool, settings["token"] or (), settings["server_names"] or ())
     with runner.listen(settings["host"], settings["port"]) as listener:
         logs.log_to_stderr(level)

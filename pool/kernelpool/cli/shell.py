@@ -39,10 +39,10 @@ def shell(settings: CommandSettings, inputs: Inputs = None) -> None:
 
 def _repl(driver: Driver, source: Keyboard | Pipe) -> int:
     """Run cells until there are no more, and give the exit code of the last."""
-    from ..jupyter.executor import FAREWELLS
+    from ..jupyter.executor import EXIT_COMMANDS
 
     printer, code = Printer(), 0
-    while (cell := source.cell()) is not None and cell.strip() not in FAREWELLS:
+    while (cell := source.cell()) is not None and cell.strip() not in EXIT_COMMANDS:
         if not cell.strip():
             continue
         transcript = Transcript(printer)

@@ -13,6 +13,8 @@ import typer
 from ..config import Options
 from ..spec import WORKSPACE
 from ..sync import Pool, Session
+from ..sync.pool import local_pool
+from ..sync.session import local_session
 
 Inputs = Annotated[
     list[Path] | None,
@@ -46,9 +48,9 @@ def single_session(
     one_warm: Options = {"warm": 1}
     # With warm=0, opening would start a sandbox only to prove that it can, and discard it.
     with Pool(**defaults | options | one_warm) as pool:
-        pool._core._stock.warm = 0
+        local_pool(pool).stop_refilling()
         with pool.lease() as session:
-            session._core._seat.carry_files = carry_files
+            local_session(session)[0].slot.recovers = carry_files
             for path in inputs:
                 session.files.upload(path)
             yield session

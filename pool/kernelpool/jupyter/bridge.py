@@ -1,4 +1,4 @@
-"""Makes one AsyncSession look like a Jupyter kernel. It has no transport of its own.
+"""Makes one LocalSession look like a Jupyter kernel. It has no transport of its own.
 
     bridge = Bridge(session, publish)        # on the session's loop
     bridge.receive("shell", message, reply)  # or "control", or "stdin"; it never waits
@@ -37,7 +37,7 @@ from typing import Any
 from ..errors import Closed, KernelPoolError
 from ..kernel import Message
 from ..limits import MIB
-from ..session import AsyncSession
+from ..session import LocalSession
 from ..tasks import Tasks, log, resolve
 from . import sanitize
 from .executor import Executor, failure
@@ -70,7 +70,7 @@ class Bridge:
 
     def __init__(
         self,
-        session: AsyncSession,
+        session: LocalSession,
         publish: Send,
         *,
         input_seconds: float = INPUT_SECONDS,
@@ -93,7 +93,7 @@ class Bridge:
         self._tasks = Tasks()
         self._restart: asyncio.Task[None] | None = None
         self._worker = self._tasks.spawn(self._work())
-        session._listen(self._on_background)
+        session.slot.listen(self._on_background)
 
     def receive(self, channel: str, message: Packet, reply: Send) -> None:
         request = _parse(channel, message, reply)
@@ -123,7 +123,7 @@ class Bridge:
         self._abort_queue()
         self._executor.halt()
         async with self._turn:
-            self.session._check_open()
+            self.session.check_open()
             self.state = "restarting"  # not published: JupyterLab would report a death
             try:
                 await self._executor.reset()

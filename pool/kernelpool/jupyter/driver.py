@@ -1,4 +1,4 @@
-"""A blocking face on the executor, for commands that run cells from the main thread."""
+"""A blocking wrapper of the executor, for commands that run cells from the main thread."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from ..kernel import Message
 from ..result import Result
 from ..sync import Session
+from ..sync.session import local_session
 from .executor import Emit, Executor
 from .kernelspec import INPUT_SECONDS
 from .sanitize import Content
@@ -23,8 +24,8 @@ _HINT = "\n[kernelpool] The cell has not stopped. Press Ctrl-C again to kill it.
 
 class Driver:
     def __init__(self, session: Session) -> None:
-        self._portal = session._portal
-        self._executor = Executor(session._core, INPUT_SECONDS)
+        local, self._portal = local_session(session)
+        self._executor = Executor(local, INPUT_SECONDS)
         self.interrupted = False  # Ctrl-C came during the last cell
 
     @property

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from ..config import check_code
 from ..kernel import Message
 from ..result import Result
-from ..session import AsyncSession
-from ..session.cell import Cell
+from ..session import LocalSession
+from ..session.execution.cell import Cell
 from . import sanitize
-from .history import History
+from .history import InputHistory
 from .interactive_cell import InteractiveCell
 from .sanitize import Content
 
 Emit = Callable[[Message], None]
 
-FAREWELLS = ("exit", "quit", "exit()", "quit()")
+EXIT_COMMANDS = ("exit", "quit", "exit()", "quit()")
 _ERROR_NAMES = {
     "timeout": "Timeout",
     "oom": "OutOfMemory",
@@ -39,30 +39,37 @@ class _InternalCell(Cell):
 
 
 class Executor:
-    def __init__(self, session: AsyncSession, input_seconds: float) -> None:
+    def __init__(self, session: LocalSession, input_seconds: float) -> None:
         self.count = 0
         self.info = sanitize.kernel_info({})
         self._session = session
-        self._settings = session._settings
+        self._settings = session.settings
         self._input_seconds = input_seconds
-        self._history = History()
+        self._history = InputHistory()
         self._cell: InteractiveCell | None = None
         self._counting_in: str | None = ""  # the sandbox whose own count agrees with ours
-        self._untold = ""  # a loss that a widget or a silent cell met; the next cell shows it
+        self._pending_notice = (
+            ""  # a loss that a widget or a silent cell met; the next cell shows it
+        )
 
     async def introduce(self) -> None:
         self.info = sanitize.kernel_info(await self._ask(Message("kernel_info_request", {})) or {})
 
     async def reset(self) -> None:
         await self._session.reset()
-        self.count, self._untold, self._history = 0, "", History()
+        self.count, self._pending_notice, self._history = 0, "", InputHistory()
 
     def interrupt(self) -> None:
-        if self._cell and self._session._turns.current is self._cell and self._session.sandbox_id:
+        if self._cell and self._session.running is self._cell and self._session.sandbox_id:
             self._cell.interrupt_owed = True
-            self._session._send_sigint()
+            self._send_sigint()
         else:
             self.halt()  # it has not reached a kernel, and now it never will
+
+    def _send_sigint(self) -> None:
+        """As in a notebook: a cell that goes on is left to its deadline."""
+        if self._session.running and (kernel := self._session.slot.kernel):
+            kernel.interrupt()
 
     def halt(self) -> None:
         if self._cell:
@@ -71,7 +78,8 @@ class Executor:
     def answer(self, text: str) -> None:
         if self._cell and self._cell.asking:
             self._cell.stop_waiting()
-            self._session._send_input(text)
+            if kernel := self._session.slot.kernel:
+                kernel.send_input(text)
 
     def sanitized(self, message: Message) -> Message | None:
         if (content := sanitize.published(message.type, message.content)) is None:
@@ -106,7 +114,7 @@ class Executor:
 
     async def _ask(self, request: Message) -> Content | None:
         cell = _InternalCell(request, self._settings.control_timeout, quiet=True)
-        await self._session._request(cell)
+        await self._session.request(cell)
         return cell.reply
 
     async def execute(
@@ -118,7 +126,7 @@ class Executor:
         stored = not silent and bool(content.get("store_history", True)) and bool(code.strip())
         expressions = content.get("user_expressions")
         # In a sandbox exit() ends only the cell, so the wish to leave a console is read here.
-        leaving = code.strip() in FAREWELLS and bool(content.get("allow_stdin"))
+        leaving = code.strip() in EXIT_COMMANDS and bool(content.get("allow_stdin"))
         options = {
             "code": "exit()" if leaving else code,
             "silent": silent,
@@ -130,8 +138,8 @@ class Executor:
         self.count += stored
         if not silent:
             emit(Message("execute_input", {"code": code, "execution_count": self.count}))
-            _warn(emit, self._untold)
-            self._untold = ""
+            _warn(emit, self._pending_notice)
+            self._pending_notice = ""
         result, reply = await self._run(Message("execute_request", options), emit, header)
         if leaving:
             reply["payload"] = [{"source": "ask_exit", "keepkernel": False}]
@@ -158,7 +166,7 @@ class Executor:
                     emit(Message(message.type, sanitize.prompt(message.content)))
             elif message.type == "execute_input" and cell.interrupt_owed:
                 cell.interrupt_owed = False  # the first came before the kernel listened for one
-                self._session._send_sigint()
+                self._send_sigint()
             elif message.type == "error" and cell.halted:
                 pass  # our own SIGINT; the error that says why takes this one's place
             elif output := self.sanitized(message):
@@ -176,7 +184,7 @@ class Executor:
         try:
             if request.type == "execute_request" and request.content["store_history"]:
                 await self._align_count()
-            result = await self._session._request(cell)
+            result = await self._session.request(cell)
         finally:
             self._cell = None
             cell.finish()
@@ -196,7 +204,7 @@ class Executor:
 
     def _keep_loss(self, result: Result) -> None:
         if result.notice and (result.state != "kept" or result.status == "timeout"):
-            self._untold = result.notice
+            self._pending_notice = result.notice
 
 
 def _warn(emit: Emit, notice: str | None) -> None:

@@ -12,7 +12,7 @@ _MAX_ENTRIES = 1000
 _MAX_CHARS = 4 * MIB
 
 
-class History:
+class InputHistory:
     def __init__(self) -> None:
         self._entries: deque[tuple[int, str, str | None]] = deque()
         self._chars = 0

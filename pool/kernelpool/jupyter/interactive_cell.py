@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 
-from ..session.cell import Cell, Halt
+from ..session.execution.cell import Cell, Halt
 
 _RECHECK_SECONDS = 0.1
 

@@ -16,7 +16,7 @@ from nbformat.validator import iter_validate
 
 from ..text import encodable, one_line
 
-_MEND = "Open it in Jupyter and save it again."
+_ADVICE = "Open it in Jupyter and save it again."
 _KINDS = ("code", "markdown", "raw")
 
 
@@ -27,10 +27,13 @@ def parse(text: str, name: str) -> NotebookNode:
     try:
         raw = json.loads(text)
     except json.JSONDecodeError as error:
-        mend = "It may be cut short, or be another kind of file."
+        advice = "It may be cut short, or be another kind of file."
         if re.search(r"^<{7} ", text, re.M):
-            mend = "Resolve the merge conflict in it."
-        raise ValueError(f"{name}, line {error.lineno}, is not a notebook's JSON. {mend}") from None
+            advice = "Resolve the merge conflict in it."
+        message = f"{name}, line {error.lineno}, is not a notebook's JSON. {advice}"
+        raise ValueError(message) from None
+            f"{name}, line {error.lineno}, is not a notebook's JSON. {advice}"
+        ) from None
     except RecursionError:
         raise ValueError(f"{name} is nested too deeply to be a notebook.") from None
     if not isinstance(raw, dict) or not {"cells", "worksheets"} & raw.keys():
@@ -44,14 +47,14 @@ def parse(text: str, name: str) -> NotebookNode:
         _check_language(notebook, name)
         fault = next(iter_validate(notebook, relax_add_props=True), None)
     except (AttributeError, LookupError, TypeError, RecursionError, nbformat.ValidationError):
-        raise ValueError(f"{name} is not laid out as nbformat {major} says. {_MEND}") from None
+        raise ValueError(f"{name} is not laid out as nbformat {major} says. {_ADVICE}") from None
     if fault:
         place, cause = "/".join(map(str, fault.absolute_path)), fault.message
         if fault.validator == "oneOf" and isinstance(fault.instance, dict):
             # The schema's own words begin with the whole cell, and do not say what is wrong.
             kind = fault.instance.get("cell_type", fault.instance.get("output_type"))
             cause = f"its type, {kind!r}, is unknown"
-        raise ValueError(f"{name} is not valid at {place}: {one_line(cause, 80)}. {_MEND}")
+        raise ValueError(f"{name} is not valid at {place}: {one_line(cause, 80)}. {_ADVICE}")
     return notebook
 
 

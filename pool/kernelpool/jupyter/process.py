@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..config import Options
-from ..pool import AsyncPool
+from ..pool import LocalPool
 from ..text import one_line
 from . import kernelspec
 from .bridge import Bridge
@@ -62,8 +62,10 @@ async def _live(connection: Path, options: Options, report: Callable[[str], None
 
 async def _serve(sockets: Sockets, options: Options, report: Callable[[str], None]) -> None:
     alone: Options = {"warm": 1, "idle_timeout": None}
-    async with AsyncPool(**options | alone) as pool:
-        pool._stock.warm = 0  # a spare for each open notebook would double their memory
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback((pool := LocalPool(**options | alone)).close)
+        await pool.open()
+        pool.stop_refilling()  # a spare for each open notebook would double their memory
         session = await pool.lease()
         bridge = Bridge(
             session, sockets.publish, input_seconds=kernelspec.INPUT_SECONDS, managed=True

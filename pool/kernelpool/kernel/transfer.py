@@ -8,8 +8,8 @@ import os
 import stat
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 from ..kernel_image.guest.frames import CHUNK, Frame, FrameError
 from ..limits import MAX_FILES, MIB
@@ -44,12 +44,31 @@ class Entry(NamedTuple):
         return stat.S_ISREG(self.mode)
 
 
+Sink = Callable[[Entry, int, bytes], Awaitable[object]]
+Upload = tuple[Entry, AsyncIterator[bytes] | None]  # a folder has no chunks
+
+
+class FileTransfer(Protocol):
+    """The operations on a workspace, by paths that are relative to it."""
+
+    async def list(self, path: str, deep: bool) -> tuple[list[Entry], int]:
+        """What is under a folder, or a file's own entry as "", and how many were left out."""
+
+    async def fetch(self, files: Iterable[Entry], sink: Sink) -> None:
+        """Give `sink` each file's chunks in order, with their offsets; an empty file has one."""
+
+    async def store(self, entries: Iterable[Upload]) -> None:
+        """Write folders, and files from chunks of at most CHUNK. Each file appears whole."""
+
+    async def remove(self, path: str) -> None: ...
+
+
 class _Step(NamedTuple):
     op: str
     arguments: dict[str, Any]
     name: str  # for an error's message
     body: bytes = b""
-    then: Callable[[Frame], None] | None = None
+    then: Callable[[Frame], Awaitable[object] | None] | None = None
 
 
 class Transfer:
@@ -58,11 +77,11 @@ class Transfer:
         self._fatal = fatal
         self.kernel = kernel
         self._control_timeout = control_timeout
+        self._window: deque[tuple[_Step, int, asyncio.Future[Frame | None]]] = deque()
         # Only waiting uses it up: the time that the host's own disk takes is not the sandbox's.
         self._seconds_left = control_timeout
 
     async def list(self, path: str, deep: bool, unlock: bool = False) -> tuple[list[Entry], int]:
-        """What is under a folder, or a file's own entry as "", and how many were left out."""
         answers: list[Frame] = []
         arguments = {"path": path, "deep": deep, "unlock": unlock}
         await self._run([_Step("list", arguments, path, then=answers.append)])
@@ -77,65 +96,73 @@ class Transfer:
         skipped = answers[0].meta.get("skipped")
         return entries, skipped if type(skipped) is int and 0 < skipped < 2**32 else 0
 
-    async def fetch(
-        self, files: Iterable[Entry], sink: Callable[[Entry, int, bytes], object]
-    ) -> None:
-        """Give `sink` each file's chunks in order, with their offsets; an empty file has one."""
-
+    async def fetch(self, files: Iterable[Entry], sink: Sink) -> None:
         def step(file: Entry, offset: int) -> _Step:
             size = min(CHUNK, file.size - offset)
 
-            def deliver(answer: Frame) -> None:
+            def deliver(answer: Frame) -> Awaitable[object]:
                 if len(answer.body) > size:
                     raise self._fault("more of a file than was asked for")
                 if len(answer.body) < size:
                     raise OSError(errno.EAGAIN, "The file shrank while it was read", file.path)
-                sink(file, offset, answer.body)
+                return sink(file, offset, answer.body)
 
             arguments = {"path": file.path, "offset": offset, "size": size}
             return _Step("read", arguments, file.path, then=deliver)
 
         await self._run(step(file, at) for file in files for at in range(0, file.size or 1, CHUNK))
 
-    async def store(self, entries: Iterable[tuple[Entry, Iterator[bytes]]]) -> None:
-        """Write folders, and files from chunks of at most CHUNK. Each file appears whole."""
+    async def store(self, entries: Iterable[Upload]) -> None:
         unfinished: set[int] = set()
-
-        def steps(entry: Entry, chunks: Iterator[bytes]) -> Iterator[_Step]:
-            if entry.is_dir:
-                yield _Step("mkdir", {"path": entry.path}, entry.path)
-                return
-            upload, offset, chunk = self.kernel.next_id(), 0, next(chunks, b"")
-            unfinished.add(upload)
-            for following in chunks:
-                yield _Step("write", {"upload": upload, "offset": offset}, entry.path, chunk)
-                offset, chunk = offset + len(chunk), following
-            last = {"path": entry.path, "mode": entry.mode & 0o777, "mtime": entry.mtime}
-            arguments = {"upload": upload, "offset": offset} | last
-            yield _Step("write", arguments, entry.path, chunk, lambda _: unfinished.remove(upload))
-
         try:
-            await self._run(step for entry, chunks in entries for step in steps(entry, chunks))
+            for entry, chunks in entries:
+                if entry.is_dir or not chunks:
+                    await self._send(_Step("mkdir", {"path": entry.path}, entry.path))
+                else:
+                    await self._write(entry, chunks, unfinished)
+            await self._run(())
         finally:
+            self._window.clear()
             for upload in unfinished:
                 self.kernel.call("abort", upload=upload)
+
+    async def _write(
+        self, entry: Entry, chunks: AsyncIterator[bytes], unfinished: set[int]
+    ) -> None:
+        upload, offset, chunk = self.kernel.next_id(), 0, await anext(chunks, b"")
+        unfinished.add(upload)
+        async for following in chunks:
+            await self._send(
+                _Step("write", {"upload": upload, "offset": offset}, entry.path, chunk)
+            )
+            offset, chunk = offset + len(chunk), following
+        last = {"path": entry.path, "mode": entry.mode & 0o777, "mtime": entry.mtime}
+        last |= {"upload": upload, "offset": offset}
+        await self._send(
+            _Step("write", last, entry.path, chunk, lambda _: unfinished.remove(upload))
+        )
 
     async def remove(self, path: str) -> None:
         await self._run([_Step("remove", {"path": path}, path)])
 
     async def _run(self, steps: Iterable[_Step]) -> None:
-        window: deque[tuple[_Step, int, asyncio.Future[Frame | None]]] = deque()
-        in_flight = 0
-        for step in steps:
-            size = step.arguments.get("size", len(step.body))
-            window.append((step, size, self.kernel.call(step.op, step.body, **step.arguments)))
-            in_flight += size
-            while in_flight >= _WINDOW_BYTES or len(window) >= _WINDOW_CALLS:
-                in_flight -= await self._collect(*window.popleft())
-        while window:
-            await self._collect(*window.popleft())
+        try:
+            for step in steps:
+                await self._send(step)
+            while self._window:
+                await self._collect()
+        finally:
+            self._window.clear()
 
-    async def _collect(self, step: _Step, size: int, answer: asyncio.Future[Frame | None]) -> int:
+    async def _send(self, step: _Step) -> None:
+        size = step.arguments.get("size", len(step.body))
+        self._window.append((step, size, self.kernel.call(step.op, step.body, **step.arguments)))
+        window = self._window
+        while len(window) >= _WINDOW_CALLS or sum(size for _, size, _ in window) >= _WINDOW_BYTES:
+            await self._collect()
+
+    async def _collect(self) -> None:
+        step, size, answer = self._window.popleft()
         self._seconds_left += _SECONDS_PER_CALL + size * _SECONDS_PER_BYTE
         started = time.monotonic()
         answered = await settled(answer, min(self._seconds_left, self._control_timeout))
@@ -150,10 +177,9 @@ class Transfer:
         if not frame or code == 116:  # ESTALE on Linux, whatever the host is
             raise SandboxEnded(errno.ECONNRESET, "The sandbox ended during the call", step.name)
         if code is not None:
-            raise _os_error(code, str(frame.meta.get("message")), step.name or ".")
-        if step.then:
-            step.then(frame)
-        return size
+            raise os_error(code, str(frame.meta.get("message")), step.name or ".")
+        if step.then and (pending := step.then(frame)):
+            await pending
 
     def _fault(self, what: str) -> OSError:
         self.kernel.condemn(Death("protocol", detail=f"it sent {what}"))
@@ -164,7 +190,7 @@ class Transfer:
 _LINUX_ERRORS = {36: errno.ENAMETOOLONG, 39: errno.ENOTEMPTY, 40: errno.ELOOP}
 
 
-def _os_error(code: object, message: str, path: str) -> OSError:
+def os_error(code: object, message: str, path: str) -> OSError:
     if type(code) is not int or not 0 < code <= 40:
         code = errno.EIO
     code = _LINUX_ERRORS.get(code, code)

@@ -1,5 +1,5 @@
-"""The stock of warm sandboxes, the queue for sessions, and the leases."""
+"""The warm sandboxes, the queue for a slot, the leases, and when sessions sleep."""
 
-from .pool import AsyncPool
+from .pool import LocalPool
 
-__all__ = ["AsyncPool"]
+__all__ = ["LocalPool"]

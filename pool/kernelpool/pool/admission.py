@@ -1,4 +1,4 @@
-"""The places for sessions, given out first come, first served from a bounded queue."""
+"""The slots for sessions, given out first come, first served from a bounded queue."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections import deque
 from ..tasks import settled
 
 
-class NoPlace(Exception):
+class NoSlot(Exception):
     def __init__(self, queue_was_full: bool) -> None:
         self.queue_was_full = queue_was_full
 
 
 class Admission:
-    def __init__(self, places: int, max_waiting: int) -> None:
-        self.places = places
+    def __init__(self, slots: int, max_waiting: int) -> None:
+        self.slots = slots
         self.taken = 0
         self._max_waiting = max_waiting
         self._waiters: deque[asyncio.Future[None]] = deque()
@@ -25,17 +25,17 @@ class Admission:
         return len(self._waiters)
 
     async def enter(self, seconds: float) -> None:
-        # A place that comes free goes straight to a waiter, so nobody can overtake the queue.
-        if self.taken < self.places:
+        # A slot that comes free goes straight to a waiter, so nobody can overtake the queue.
+        if self.taken < self.slots:
             self.taken += 1
             return
         if len(self._waiters) >= self._max_waiting:
-            raise NoPlace(queue_was_full=True)
+            raise NoSlot(queue_was_full=True)
         waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiters.append(waiter)
         try:
             if not await settled(waiter, seconds):
-                raise NoPlace(queue_was_full=False)
+                raise NoSlot(queue_was_full=False)
         except BaseException:
             if waiter.done():
                 self.leave()  # cancelled after it was chosen

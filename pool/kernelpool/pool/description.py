@@ -10,7 +10,7 @@ from ..limits import format_size
 from ..text import listing
 
 _NAME = re.compile(r"[\w.+!-]{1,60}")
-_PLUMBING = {"ipykernel", "cloudpickle", "pip", "setuptools", "wheel"}
+_INFRASTRUCTURE = {"ipykernel", "cloudpickle", "pip", "setuptools", "wheel"}
 # Worth naming even when they are there only because another package needs them.
 _WELL_KNOWN = {"numpy", "pandas", "scipy", "matplotlib", "pillow", "requests", "scikit-learn"}
 
@@ -21,7 +21,7 @@ def _packages(rows: object) -> list[str]:
         for row in (rows if isinstance(rows, list) else ())
         if isinstance(row, list) and len(row) == 3
         if all(isinstance(text, str) and _NAME.fullmatch(text) for text in row[:2])
-        if row[0] in _WELL_KNOWN or not (row[2] or row[0] in _PLUMBING)
+        if row[0] in _WELL_KNOWN or not (row[2] or row[0] in _INFRASTRUCTURE)
     ]
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from ..session import AsyncSession
+from ..session import LocalSession
 from ..tasks import log
 
 
 class Event(NamedTuple):
     kind: Literal["lease", "cell", "lease_end", "sandbox_end"]
-    session: AsyncSession | None
+    session: LocalSession | None
     detail: str = ""  # a cell's status, or the reason for an end; a lease that sleeps ends "asleep"
     seconds: float = 0.0  # how long a lease was waited for, or a cell ran
 

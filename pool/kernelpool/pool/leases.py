@@ -1,87 +1,106 @@
-"""Who holds a session: the keys, the queue for a place, and the end of each lease."""
+"""Who holds a session: the keys, the queue for a slot, and the end of each lease."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator
+from typing import TypeVar
 
 from ..config import Settings
-from ..errors import Closed, PoolBusy
+from ..errors import Closed, PoolBusy, pool_closed
 from ..result import Result
-from ..session import AsyncSession
-from ..session.checkpoint import State
-from ..session.notices import Loss
+from ..session import LocalSession
+from ..session.lifecycle import State
+from ..session.losses import Ended, Loss
+from ..session.recovery.checkpoint import SavedState
 from ..tasks import Tasks, settled
-from .admission import Admission, NoPlace
-from .dormitory import DROPPED, Dormitory
+from .admission import Admission, NoSlot
 from .events import Event, Observers
-from .stock import Stock
-from .store import Store
+from .hibernator import Hibernator
+from .store import Record, Store, StoreQueue
+from .warm_pool import WarmPool
 
-REMEMBERED_KEYS = 10_000
+T = TypeVar("T")
+
+REMEMBERED = 10_000
 ROOM_CHECK_SECONDS = 0.05
+TIDY_SECONDS = 3600.0
+
+
+class Latest(OrderedDict[str, T]):
+    """A mapping that forgets its oldest entries."""
+
+    def put(self, key: str, value: T) -> None:
+        self[key] = value
+        if len(self) > REMEMBERED:
+            self.popitem(last=False)
 
 
 class Leases:
     def __init__(
         self,
         settings: Settings,
-        places: int,
+        slots: int,
         image: str,
-        stock: Stock,
+        warm: WarmPool,
         store: Store | None,
         tasks: Tasks,
         observers: Observers,
     ) -> None:
-        self.admission = Admission(places, settings.max_waiting)
+        self.admission = Admission(slots, settings.max_waiting)
         self.image = image
-        self.live: dict[AsyncSession, None] = {}  # the ones that hold a place
+        self.live: dict[LocalSession, None] = {}  # the ones that hold a slot
+        self.endings: Latest[Closed] = Latest()  # by lease id
         self.total = 0
         self.cells = 0
-        self._by_key: dict[str, AsyncSession] = {}
+        # A session that sleeps is here for as long as someone holds it.
+        self._by_key: weakref.WeakValueDictionary[str, LocalSession] = weakref.WeakValueDictionary()
+        self._asleep_with_tools: Latest[LocalSession] = Latest()  # no store can hold those
+        self._expired: Latest[str] = Latest()  # the reason, by key
         self._settings = settings
-        self._stock = stock
+        self._warm = warm
+        self._store = StoreQueue(store, tasks) if store else None
         self._tasks = tasks
         self._observers = observers
-        self._dormitory = Dormitory(store, settings, self, tasks) if store else None
+        self._hibernator = Hibernator(tasks)
+        self._loop = asyncio.get_running_loop()
         self._room_check: asyncio.Handle | None = None
-        self._claims: dict[str, asyncio.Future[None]] = {}
-        self._expired: OrderedDict[str, str] = OrderedDict()  # with the story of each one's end
+        self._tidying = self._loop.call_later(TIDY_SECONDS, self._tidy) if store else None
+        self._opening: dict[str, asyncio.Future[None]] = {}
         self._closed = False
 
+    def _tidy(self) -> None:
+        assert self._store
+        self._store.run(self._store.store.tidy)
+        self._tidying = self._loop.call_later(TIDY_SECONDS, self._tidy)
+
     @contextlib.asynccontextmanager
-    async def _claim(self, key: str) -> AsyncIterator[None]:
+    async def _key_lock(self, key: str) -> AsyncIterator[None]:
         """Callers that race for one key go one at a time. If the first fails, the next tries."""
-        while claim := self._claims.get(key):
-            await settled(claim, None)
-        self._claims[key] = asyncio.get_running_loop().create_future()
+        while earlier := self._opening.get(key):
+            await settled(earlier, None)
+        self._opening[key] = self._loop.create_future()
         try:
             yield
         finally:
-            self._claims.pop(key).set_result(None)
+            self._opening.pop(key).set_result(None)
 
-    def _known(self, key: str) -> AsyncSession | None:
-        asleep = self._dormitory.handles.get(key) if self._dormitory else None
-        return self._by_key.get(key) or asleep
-
-    async def get(self, key: str) -> AsyncSession | None:
+    async def get(self, key: str) -> LocalSession | None:
         """The key's session, awake or asleep."""
-        dormitory = self._dormitory
-        stored = dormitory and not self._known(key) and await dormitory.holds(key)
-        if session := self._known(key):
-            return session
-        if dormitory and stored and not self._closed:
-            dormitory.lay_down(session := self._new(key), key)
-        return session
+        record = Record(self._store, key) if self._store and key not in self._by_key else None
+        if record and await record.exists() and not self._closed:
+            return self._by_key.setdefault(key, self._new(key, record, State.SUSPENDED))
+        return self._by_key.get(key)
 
-    async def lease(self, key: str | None, restore: State | None = None) -> AsyncSession:
+    async def lease(self, key: str | None, restore: SavedState | None = None) -> LocalSession:
         deadline = time.monotonic() + self._settings.lease_timeout
         if key is None:
             return await self._open(None, restore, deadline)
-        async with self._claim(key):
+        async with self._key_lock(key):
             if not (session := await self.get(key)):
                 return await self._open(key, restore, deadline)
         if restore:
@@ -89,123 +108,128 @@ class Leases:
                 "This key has a session already, which a restore would overwrite. "
                 "Close it first, or use another key."
             )
-        with session._in_use():
-            if session._seat.wake:
-                await session._seat.live()
+        with session.in_use():
+            if session.lifecycle.asleep:
+                await session.kernel()
         return session
 
-    def _new(self, key: str | None) -> AsyncSession:
-        return AsyncSession(key, self._settings, self._stock, self._tasks, self)
+    def _new(self, key: str | None, record: Record | None, state: State) -> LocalSession:
+        return LocalSession(key, self._settings, self._warm, self._tasks, self, record, state)
 
-    async def _open(self, key: str | None, restore: State | None, deadline: float) -> AsyncSession:
+    async def _open(
+        self, key: str | None, restore: SavedState | None, deadline: float
+    ) -> LocalSession:
         started = time.monotonic()
-        await self.admit(deadline)
-        session = self._new(key)
+        await self._admit(deadline - started)
+        record = Record(self._store, key) if self._store and key else None
+        session = self._new(key, record, State.REPLACING)
         try:
-            dropped = key and self._dormitory and await self._dormitory.was_dropped(key)
+            dropped = record and await record.was_dropped()
             if restore:
-                session._inherit(restore)
-                await session._seat.live()
+                session.inherit(restore)
+                await session.slot.live()
             else:
-                session._seat.occupy(await self._stock.take())
+                session.slot.attach(await self._warm.take())
             self._check_open()
         except BaseException:
-            session._seat.close(_closed())
+            session.end("pool_closed")
             self.admission.leave()
             raise
-        story = self._expired.pop(key or "", DROPPED if dropped else None)
-        if story and not restore:
-            session._seat.tell(Loss(story))
+        reason = self._expired.pop(key or "", "dropped" if dropped else None)
+        if reason and not restore:
+            session.slot.losses.add(Loss(Ended(reason)))
         self.total += 1
-        self.seat(session, time.monotonic() - started)
-        session._expiry.start(time.time())
+        self._register(session, started)
+        session.expiry.start(time.time())
         return session
 
     def _check_open(self) -> None:
         if self._closed:
-            raise _closed()
+            raise pool_closed()
 
-    async def admit(self, deadline: float | None = None) -> None:
+    async def _admit(self, seconds: float) -> None:
         self._check_open()
-        seconds = self._settings.lease_timeout if deadline is None else deadline - time.monotonic()
-        if self._dormitory and not self._room_check:
-            self._room_check = asyncio.get_running_loop().call_soon(self._make_room)
+        if self._store and not self._room_check:
+            self._room_check = self._loop.call_soon(self._make_room)
         try:
             await self.admission.enter(seconds)
-        except NoPlace as refusal:
+        except NoSlot as refusal:
             raise self._busy(refusal) from None
         if self._closed:
             self.admission.leave()
-            raise _closed()
+            raise pool_closed()
 
     def _make_room(self) -> None:
         self._room_check = None
-        if self._dormitory and self.admission.waiting:
-            self._dormitory.make_room(self._by_key.values(), self.admission.waiting)
-            loop = asyncio.get_running_loop()
-            self._room_check = loop.call_later(ROOM_CHECK_SECONDS, self._make_room)
+        if self.admission.waiting:
+            keyed = (session for session in self.live if session.key is not None)
+            self._hibernator.make_room(keyed, self.admission.waiting)
+            self._room_check = self._loop.call_later(ROOM_CHECK_SECONDS, self._make_room)
 
-    def _busy(self, refusal: NoPlace) -> PoolBusy:
-        taken, places, waiting = self.admission.taken, self.admission.places, self.admission.waiting
+    def _busy(self, refusal: NoSlot) -> PoolBusy:
+        taken, slots, waiting = self.admission.taken, self.admission.slots, self.admission.waiting
         what = f"no session came free in {self._settings.lease_timeout:g} s"
         if refusal.queue_was_full:
             what = "no session is free, and the queue is full"
-        failure = str(self._stock.last_failure) if self._stock.last_failure else None
+        failure = str(self._warm.last_failure) if self._warm.last_failure else None
         message = (
-            f"{what} ({taken} of {places} leased, {waiting} waiting). "
+            f"{what} ({taken} of {slots} leased, {waiting} waiting). "
             "Close sessions when a conversation ends, or raise max_sessions."
         )
         if failure:
             message += f" The last failure to start a sandbox: {failure}"
-        return PoolBusy(message, taken, places, waiting, failure)
+        return PoolBusy(message, taken, slots, waiting, failure)
 
-    def seat(self, session: AsyncSession, waited: float) -> None:
+    def _register(self, session: LocalSession, asked_at: float) -> None:
         self.live[session] = None
         if session.key is not None:
             self._by_key[session.key] = session
-        self._observers.emit(Event("lease", session, seconds=waited))
+            self._asleep_with_tools.pop(session.key, None)
+        self._observers.emit(Event("lease", session, seconds=time.monotonic() - asked_at))
 
-    def unseat(self, session: AsyncSession, reason: str) -> None:
+    async def acquire_slot(self, session: LocalSession) -> None:
+        asked_at = time.monotonic()
+        await self._admit(self._settings.lease_timeout)
+        self._register(session, asked_at)
+
+    def release_slot(self, session: LocalSession, reason: str) -> None:
         del self.live[session]
-        if session.key is not None:
-            del self._by_key[session.key]
+        if reason == "asleep" and session.key and session.slot.tools.toolbox.specs:
+            self._asleep_with_tools.put(session.key, session)
         self.admission.leave()
         self._observers.emit(Event("lease_end", session, reason))
 
-    def cell_ended(self, session: AsyncSession, result: Result) -> None:
+    def cell_ended(self, session: LocalSession, result: Result) -> None:
         self.cells += 1
         self._observers.emit(Event("cell", session, result.status, result.seconds))
 
-    def lease_idle(self, session: AsyncSession) -> None:
-        if self._dormitory and session.key is not None:
-            self._dormitory.on_idle(session)
+    def session_idle(self, session: LocalSession) -> None:
+        if self._store and session.key is not None:
+            session.expiry.start()  # in case it stays awake
+            self._hibernator.suspend(session, insist=True)
         else:
-            session._end("idle")
+            session.end("idle")
 
-    def lease_ended(self, session: AsyncSession, closed: Closed) -> asyncio.Task[None] | None:
+    def session_closed(self, session: LocalSession, closed: Closed) -> None:
+        self.endings.put(session.id, closed)
         if session in self.live:
-            self.unseat(session, closed.reason)
-        if session.key is None or closed.reason == "pool_closed":
-            return None
-        if closed.reason in ("idle", "lifetime"):
-            self._expired[session.key] = str(closed)
-            if len(self._expired) > REMEMBERED_KEYS:
-                self._expired.popitem(last=False)
-        return self._dormitory.delete(session.key) if self._dormitory else None
+            self.release_slot(session, closed.reason)
+        if session.key is not None and self._by_key.get(session.key) is session:
+            del self._by_key[session.key]
+            self._asleep_with_tools.pop(session.key, None)
+            if closed.reason in ("idle", "lifetime"):
+                self._expired.put(session.key, closed.reason)
 
     async def close(self) -> None:
         self._closed = True
-        self._stock.warm = 0
+        self._warm.size = 0
         self.admission.dismiss()
+        if self._tidying:
+            self._tidying.cancel()
         for session in list(self.live):
-            if session.key is None or not self._dormitory:
-                session._end("pool_closed")
-        if self._dormitory:
-            await self._dormitory.close(self.live)
-            for session in [*self.live, *self._dormitory.handles.values()]:
-                session._end("pool_closed")
-        self._stock.close()
-
-
-def _closed() -> Closed:
-    return Closed("The pool was closed.", "pool_closed")
+            if session.key is None or not self._store:
+                session.end("pool_closed")
+        await self._hibernator.close(self.live)
+        for session in list(self._by_key.values()):
+            session.end("pool_closed")
+        self._warm.close()

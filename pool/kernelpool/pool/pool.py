@@ -1,82 +1,44 @@
-"""AsyncPool: opening and closing, and the way in to the leases."""
+"""A pool in this process: opening and closing it, and the way in to its leases."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from ..backends import create_backend
 from ..backends.base import Engine
-from ..config import (
-    Settings,
-    arguments_of,
-    check_callback,
-    check_code,
-    check_key,
-    check_options,
-    check_seconds,
-)
-from ..errors import BackendError, Closed
+from ..config import Settings, check_code, check_options, check_seconds
+from ..errors import BackendError, Closed, check_process, pool_closed
 from ..kernel import COMMAND, Kernel, Message, start_kernel
 from ..mounts import check_mounts
 from ..records import Stats
+from ..relay import OutputSink, Running
 from ..result import Result
-from ..session import AsyncSession, Checkpoint
-from ..session.session import FORKED, OnOutput
-from ..session.tools import Functions, Toolbox
+from ..session import Checkpoint, LocalSession
+from ..session.recovery.checkpoint import state_of
+from ..session.tools import Toolbox
 from ..spec import Spec
 from ..tasks import Tasks, check_loop, in_thread, settled
 from .description import describe
-from .events import Event, Observers
+from .events import Observers
 from .leases import Leases
-from .stock import Stock
 from .store import Store
+from .warm_pool import WarmPool
 
 
-class Lease(Coroutine[Any, Any, AsyncSession]):
-    """What `AsyncPool.lease` returns: await it, make a task of it, or enter it."""
+class LocalPool:
+    """It opens on first use. Keys are the caller's to check, as the service's are longer."""
 
-    def __init__(self, opening: Coroutine[Any, Any, AsyncSession]) -> None:
-        self._opening = opening
-
-    def __await__(self) -> Generator[Any, None, AsyncSession]:
-        return self._opening.__await__()
-
-    def send(self, value: Any) -> Any:
-        return self._opening.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._opening.throw(*error)
-
-    def close(self) -> None:
-        self._opening.close()
-
-    async def __aenter__(self) -> AsyncSession:
-        self._session = await self._opening
-        return self._session
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self._session.__aexit__(*exc_info)
-
-
-class AsyncPool:
-    """A pool of warm sandboxes, for asyncio. It opens on entry or on first use.
-
-    docs/api.md describes the arguments.
-    """
-
-    _engine: Engine
-    _stock: Stock
+    engine: Engine
+    _warm: WarmPool
     _leases: Leases
 
-    @arguments_of(Settings)
     def __init__(self, **options: Any) -> None:
         check_options(options)
-        self._settings = settings = Settings(**options)
-        self._spec = Spec(
+        self.settings = settings = Settings(**options)
+        self.spec = Spec(
             command=COMMAND,
             limits=settings.limits,
             image=settings.image,
@@ -90,130 +52,103 @@ class AsyncPool:
         )
         self._backend = create_backend(settings.backend)
         self._tasks = Tasks()
-        self._observers = Observers()
+        self.observers = Observers()
         self._inventory: dict[str, Any] = {}
+        self._describing = asyncio.Lock()
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._is_open = False
         self._pid = 0
 
-    async def __aenter__(self) -> AsyncPool:
-        try:
-            await self._open()
-        except asyncio.CancelledError:
-            await self.close()  # there will be no exit to do it
-            raise
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.close()
-
-    def lease(
+    async def lease(
         self,
         key: str | None = None,
-        *,
         restore: Checkpoint | None = None,
-        tools: Functions | None = None,
-    ) -> Lease:
-        """A session: the key's own if it has one, else a new one, after a wait if the pool is full.
-
-        Leaving `async with` ends a lease that has no key. One with a key lasts until it is closed
-        or expires. `restore` starts the new session from a checkpoint. `tools` are functions
-        of the host that its cells may call; they replace any that the session had.
-        """
-        key = None if key is None else check_key(key)
-        return Lease(self._lease(key, restore, None if tools is None else Toolbox(tools)))
-
-    async def _lease(
-        self, key: str | None, restore: Checkpoint | None = None, toolbox: Toolbox | None = None
-    ) -> AsyncSession:
-        if restore is not None and not isinstance(restore, Checkpoint):
-            raise TypeError("restore takes a Checkpoint. For a file, use Checkpoint.load(path).")
-        await self._open()
-        session = await self._leases.lease(key, restore._state if restore else None)
+        toolbox: Toolbox | None = None,
+    ) -> LocalSession:
+        state = state_of(restore)
+        await self.open()
+        session = await self._leases.lease(key, state)
         if toolbox:
-            session._seat.desk.toolbox = toolbox
+            session.slot.tools.toolbox = toolbox
         return session
 
-    async def get(self, key: str) -> AsyncSession | None:
-        """The key's session, if it has one, awake or asleep. This never creates one."""
-        return await self._get(check_key(key))
-
-    async def _get(self, key: str) -> AsyncSession | None:
-        await self._open()
+    async def get(self, key: str) -> LocalSession | None:
+        await self.open()
         return await self._leases.get(key)
 
-    async def sessions(self) -> list[AsyncSession]:
-        """The sessions that hold a place. Those asleep in the store do not."""
-        await self._open()
+    async def sessions(self) -> list[LocalSession]:
+        await self.open()
         return list(self._leases.live)
 
-    async def run(
-        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
-    ) -> Result:
-        """Run one cell in a sandbox of its own."""
-        async with await self._lease_for_one(code, timeout, on_output) as session:
-            return await session.run(code, timeout=timeout, on_output=on_output)
+    def ending_of(self, lease_id: str) -> Closed | None:
+        """How one of the latest leases ended."""
+        return self._leases.endings.get(lease_id)
 
-    async def _lease_for_one(
-        self, code: str, timeout: float | None, on_output: object
-    ) -> AsyncSession:
+    def start(self, code: str, timeout: float | None, sink: OutputSink | None) -> Running[Result]:
+        async def run() -> Result:
+            session = await self.lease_for_one(code, timeout)
+            try:
+                return await session.start(code, timeout, sink).result()
+            finally:
+                session.end()
+
+        return Running.of(run())
+
+    async def lease_for_one(self, code: str, timeout: float | None) -> LocalSession:
         # A bad argument should not cost a sandbox.
         check_code(code)
-        check_callback(on_output)
         check_seconds("timeout", 1 if timeout is None else timeout)
-        session = await self._lease(None)
-        session._seat.carry_files = False
+        session = await self.lease()
+        session.slot.recovers = False
         return session
 
     async def wait(self) -> None:
-        """Wait until the stock is full."""
-        await self._open()
-        await self._stock.wait_for(self._stock.warm)
+        await self.open()
+        await self._warm.wait_for(self._warm.size)
+
+    def stop_refilling(self) -> None:
+        """The warm sandboxes are still handed out, but others start only when they are needed."""
+        self._warm.size = 0
 
     async def describe(self) -> str:
-        """The sandboxes, for a tool's description: limits, packages, what lasts, no network."""
-        await self._open()
-        if not self._inventory:
-            # Not a lease, so a full pool can answer too; and not a leased kernel, whose cells
-            # could have chosen the words.
-            kernel = await self._stock.take()
-            try:
-                request = Message("kernelpool_request", {"op": "packages"})
-                self._inventory = (await kernel.ask(request, 60)).reply or {}
-            finally:
-                self._stock.retire(kernel, "described")
-        return describe(self._settings, self._inventory)
-
-    def _observe(self, observer: Callable[[Event], None]) -> None:
-        """`observer` is called on the loop, and must not block."""
-        self._observers.append(observer)
+        await self.open()
+        async with self._describing:
+            if not self._inventory:
+                # Not a lease, so a full pool can answer too; and not a leased kernel, whose cells
+                # could have chosen the words.
+                kernel = await self._warm.take()
+                try:
+                    request = Message("kernelpool_request", {"op": "packages"})
+                    self._inventory = (await kernel.ask(request, 60)).reply or {}
+                finally:
+                    self._warm.retire(kernel, "described")
+        return describe(self.settings, self._inventory)
 
     async def stats(self) -> Stats:
         if not (self._is_open and self._closing):
-            await self._open()
-        return self._stats()
+            await self.open()
+        return self.stats_now()
 
-    def _stats(self) -> Stats:
-        stock, leases = self._stock, self._leases
+    def stats_now(self) -> Stats:
+        warm, leases = self._warm, self._leases
         return Stats(
-            backend=self._engine.name,
-            warm=len(stock.ready),
-            starting=len(stock.starting),
+            backend=self.engine.name,
+            warm=len(warm.ready),
+            starting=len(warm.starting),
             leased=len(leases.live),
             waiting=leases.admission.waiting,
-            max_sessions=leases.admission.places,
+            max_sessions=leases.admission.slots,
             leases=leases.total,
             cells=leases.cells,
-            started=stock.started,
-            destroyed=sum(stock.ends.values()),
-            ends=dict(stock.ends),
-            start_failures=stock.failures,
-            last_failure=str(stock.last_failure) if stock.last_failure else None,
+            started=warm.started,
+            destroyed=sum(warm.ends.values()),
+            ends=dict(warm.ends),
+            start_failures=warm.failures,
+            last_failure=str(warm.last_failure) if warm.last_failure else None,
         )
 
     async def close(self) -> None:
-        """End every lease, and wait until every sandbox is gone."""
         if self._pid not in (0, os.getpid()):
             return
         if not self._closing:
@@ -223,9 +158,8 @@ class AsyncPool:
         if not self._closing.done():
             await asyncio.shield(self._closing)
 
-    async def _open(self) -> None:
-        if self._pid not in (0, os.getpid()):
-            raise Closed(FORKED, "forked")
+    async def open(self) -> None:
+        check_process(self._pid or os.getpid())
         if not self._is_open and not self._closing:
             # An opening that failed has left nothing, so the next call may try again.
             if not self._opening or self._opening.done():
@@ -238,36 +172,36 @@ class AsyncPool:
             if not opening.cancelled():
                 opening.result()
         if self._closing:
-            raise Closed("The pool was closed.", "pool_closed")
+            raise pool_closed()
         if self._opening:
             check_loop(self._opening.get_loop())
 
     async def _start(self) -> None:
-        settings, backend, leases = self._settings, self._backend, None
+        settings, backend, leases = self.settings, self._backend, None
         try:
             if store := Store(settings) if settings.store else None:
                 await in_thread(store.open)
-            self._engine = engine = await backend.open(self._spec)
+            self.engine = engine = await backend.open(self.spec)
 
             async def start() -> Kernel:
-                return await start_kernel(backend, settings, engine.remote, self._stock.needed)
+                return await start_kernel(backend, settings, engine.remote, self._warm.needed)
 
-            self._stock = Stock(start, settings.warm, engine.cpus, self._tasks, self._observers)
-            places = settings.max_sessions or max(engine.memory * 2 // settings.limits.memory, 1)
+            self._warm = WarmPool(start, settings.warm, engine.cpus, self._tasks, self.observers)
+            slots = settings.max_sessions or max(engine.memory * 2 // settings.limits.memory, 1)
             self._leases = leases = Leases(
                 settings,
-                places,
+                slots,
                 engine.facts.get("image", ""),
-                self._stock,
+                self._warm,
                 store,
                 self._tasks,
-                self._observers,
+                self.observers,
             )
             self._tasks.spawn(self._sweep())
             if settings.warm:
-                await self._stock.wait_for(1)
+                await self._warm.wait_for(1)
             else:
-                self._stock.retire(await self._stock.take(), "unused")
+                self._warm.retire(await self._warm.take(), "unused")
         except BaseException:
             self._backend = create_backend(settings.backend)
             if leases:

@@ -7,18 +7,25 @@ A key's file is named by its hash, with a suffix that says where the session is:
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
 import hashlib
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from ..config import Settings
 from ..limits import format_size, parse_size
-from ..session import checkpoint
-from ..session.checkpoint import State
+from ..session.recovery import checkpoint
+from ..session.recovery.checkpoint import SavedState
+from ..tasks import Tasks, in_thread, settled
+
+T = TypeVar("T")
 
 _OURS = re.compile(r"[0-9a-f]{64}\.(asleep|awake|gone)")
 _PARTIAL_SECONDS = 3600
@@ -72,7 +79,7 @@ class Store:
             return False
         return True
 
-    def load(self, key: str) -> State | None:
+    def load(self, key: str) -> SavedState | None:
         if not (path := self.find(key)):
             return None
         state = checkpoint.read(path)
@@ -84,7 +91,7 @@ class Store:
         with contextlib.suppress(FileNotFoundError):
             self._path(key, "asleep").replace(self._path(key, "awake"))
 
-    def save(self, key: str, state: State) -> None:
+    def save(self, key: str, state: SavedState) -> None:
         spans = [state.variables, *(span for _, span in state.files.values())]
         size = sum(span.size for span in spans if span)
         size += sum(cell["size"] for cell in state.history)
@@ -125,3 +132,44 @@ class Store:
     def _drop(self, path: Path) -> None:
         path.with_suffix(".gone").touch(0o600)
         path.unlink(missing_ok=True)
+
+
+class StoreQueue:
+    """Runs the store's methods on a thread, in order, so that a delete never overtakes a save."""
+
+    def __init__(self, store: Store, tasks: Tasks) -> None:
+        self.store = store
+        self._tasks = tasks
+        self._last: asyncio.Task[Any] | None = None
+
+    def run(self, job: Callable[..., T], *arguments: object) -> asyncio.Task[T]:
+        async def run(before: asyncio.Task[Any] | None) -> T:
+            if before:
+                await settled(before, None)
+            return await in_thread(functools.partial(job, *arguments))
+
+        self._last = task = self._tasks.spawn(run(self._last))
+        return task
+
+
+class Record:
+    def __init__(self, queue: StoreQueue, key: str) -> None:
+        self._run, self._store, self._key = queue.run, queue.store, key
+
+    async def exists(self) -> bool:
+        return bool(await asyncio.shield(self._run(self._store.find, self._key)))
+
+    async def was_dropped(self) -> bool:
+        return await asyncio.shield(self._run(self._store.was_dropped, self._key))
+
+    async def load(self) -> SavedState | None:
+        return await asyncio.shield(self._run(self._store.load, self._key))
+
+    async def save(self, state: SavedState) -> None:
+        await self._run(self._store.save, self._key, state)
+
+    def mark_awake(self) -> object:
+        return self._run(self._store.mark_awake, self._key)
+
+    def delete(self) -> asyncio.Task[None]:
+        return self._run(self._store.delete, self._key)

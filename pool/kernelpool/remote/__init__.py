@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 from ..errors import install_command
 
 if TYPE_CHECKING:
-    from .pool import AsyncRemotePool
-    from .sync import RemotePool
+    from .client import AsyncRemotePool, RemotePool
 
 
 def connect(url: str | None = None, *, token: str | None = None) -> RemotePool:
@@ -21,7 +20,7 @@ def connect(url: str | None = None, *, token: str | None = None) -> RemotePool:
     `url` and `token` default to KERNELPOOL_URL and KERNELPOOL_TOKEN.
     """
     _check_extra()
-    from .sync import RemotePool
+    from .client import RemotePool
 
     return RemotePool(url, token=token)
 
@@ -29,7 +28,7 @@ def connect(url: str | None = None, *, token: str | None = None) -> RemotePool:
 def connect_async(url: str | None = None, *, token: str | None = None) -> AsyncRemotePool:
     """As `connect`, for asyncio. The pool connects when it is awaited, entered or first used."""
     _check_extra()
-    from .pool import AsyncRemotePool
+    from .client import AsyncRemotePool
 
     return AsyncRemotePool(url, token=token)
 

@@ -4,45 +4,41 @@ from __future__ import annotations
 
 import errno
 import stat
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from ..config import HostPath, Settings
-from ..kernel.paths import is_relative_path, workspace_path
-from ..kernel.transfer import Entry, Transfer
-from ..limits import MAX_FILES, Limits
-from ..session.files import AsyncFiles
+import httpx
+
+from ..kernel.paths import is_relative_path
+from ..kernel.transfer import Entry, FileTransfer, Sink, Upload
+from ..limits import MAX_FILES
 from ..wire import to_segment
-
-if TYPE_CHECKING:
-    from .session import AsyncRemoteSession
 
 T = TypeVar("T")
 
 _MODES = {"file": stat.S_IFREG, "folder": stat.S_IFDIR}
 
 
-class RemoteFiles(AsyncFiles):
-    def __init__(self, session: AsyncRemoteSession, limits: Limits) -> None:
-        self._session = session
-        self._settings = Settings(limits=limits)
+@dataclass
+class RemoteWorkspace:
+    """It is its own FileTransfer. `open` and `ask` make requests under the session's route."""
 
-    async def _transfer(self, work: Callable[[Transfer], Awaitable[T]]) -> T:
-        self._session._check_open()
-        return await work(_HttpTransfer(self._session))
+    open: Callable[..., AbstractAsyncContextManager[httpx.Response]]
+    ask: Callable[..., Awaitable[Any]]
+    capacity: int
 
-    async def read(self, path: HostPath) -> bytes:
-        async with self._session._open("GET", _route(workspace_path(path))) as reply:
+    async def transfer(self, work: Callable[[FileTransfer], Awaitable[T]]) -> T:
+        return await work(self)
+
+    async def read(self, name: str) -> bytes:
+        async with self.open("GET", _route(name)) as reply:
             return await reply.aread()
 
-
-class _HttpTransfer(Transfer):
-    def __init__(self, session: AsyncRemoteSession) -> None:
-        self._session = session
-
-    async def list(self, path: str, deep: bool, unlock: bool = False) -> tuple[list[Entry], int]:
+    async def list(self, path: str, deep: bool) -> tuple[list[Entry], int]:
         query = f"path={to_segment(path or '.')}&recursive={deep}"
-        listing = await self._session._ask("GET", f"/files?{query}")
+        listing = await self.ask("GET", f"/files?{query}")
         try:
             entries = [_entry(row, path) for row in listing["files"][:MAX_FILES]]
             is_own = len(entries) == 1 and entries[0].path == ""
@@ -52,33 +48,31 @@ class _HttpTransfer(Transfer):
             pass
         raise OSError(errno.EPROTO, "The service listed a file that cannot be in this folder", path)
 
-    async def fetch(
-        self, files: Iterable[Entry], sink: Callable[[Entry, int, bytes], object]
-    ) -> None:
+    async def fetch(self, files: Iterable[Entry], sink: Sink) -> None:
         for file in files:
             offset = 0
-            async with self._session._open("GET", _route(file.path)) as reply:
+            async with self.open("GET", _route(file.path)) as reply:
                 async for chunk in reply.aiter_raw():
                     # No more than was listed and counted, even of a file that has grown.
                     room = file.size - offset
                     if chunk and room:
-                        sink(file, offset, chunk[:room])
+                        await sink(file, offset, chunk[:room])
                     offset += len(chunk)
                     if offset > file.size:
                         break
             if offset < file.size:
                 raise OSError(errno.EAGAIN, "The file shrank while it was read", file.path)
             if not file.size:
-                sink(file, 0, b"")
+                await sink(file, 0, b"")
 
-    async def store(self, entries: Iterable[tuple[Entry, Iterator[bytes]]]) -> None:
+    async def store(self, entries: Iterable[Upload]) -> None:
         for entry, chunks in entries:
             query = f"folder={entry.is_dir}&executable={bool(entry.mode & stat.S_IXUSR)}"
-            content = b"" if entry.is_dir else body_of(chunks)
-            await self._session._ask("PUT", f"{_route(entry.path)}?{query}", content=content)
+            content = b"" if entry.is_dir else chunks
+            await self.ask("PUT", f"{_route(entry.path)}?{query}", content=content)
 
     async def remove(self, path: str) -> None:
-        await self._session._ask("DELETE", _route(path))
+        await self.ask("DELETE", _route(path))
 
 
 def _route(path: str) -> str:
@@ -93,8 +87,3 @@ def _entry(row: dict[str, Any], folder: str) -> Entry:
     if type(size) is not int or size < 0:
         raise ValueError
     return Entry(path[len(prefix) :], _MODES.get(row["type"], 0), size)
-
-
-async def body_of(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
-    for chunk in chunks:
-        yield chunk

@@ -1,4 +1,4 @@
-"""The line to a service: requests, events, and its failures as the errors of a local pool."""
+"""The HTTP client of a service: its failures become the errors of a local pool."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from ..errors import BackendError, Closed
+from ..errors import BackendError, check_process, pool_closed
 from ..wire import BYTES, DEFAULT_HOST, DEFAULT_PORT, EVENTS, socket_options, to_json, url_of
 from .replies import error_of
 
@@ -26,6 +26,7 @@ class HttpClient:
             else url
         )
         self.closed = False
+        self.pid = os.getpid()
         self._authorization = f"Bearer {_check_token(token)}"
         # The bare transport: no proxy from the environment, and no redirect, gets the token.
         self._transport = httpx.AsyncHTTPTransport(
@@ -45,7 +46,7 @@ class HttpClient:
         events: bool = False,
         headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[httpx.Response]:
-        """A reply that is no refusal, with its body still to be read. Leaving early hangs up."""
+        """A reply that is no error, with its body still to be read. Leaving early hangs up."""
         sent = {"Authorization": self._authorization, **(headers or {})}
         if events:
             sent["Accept"] = EVENTS
@@ -63,7 +64,7 @@ class HttpClient:
             reply = await self._transport.handle_async_request(request)
             try:
                 if reply.status_code >= 300:
-                    raise self._refusal(reply.status_code, await reply.aread())
+                    raise self._error(reply.status_code, await reply.aread())
                 yield reply
             finally:
                 await reply.aclose()
@@ -82,7 +83,7 @@ class HttpClient:
                 name = line[7:]
             elif line.startswith("data: "):
                 if name == "error":
-                    raise self._refusal(502, line[6:].encode())
+                    raise self._error(502, line[6:].encode())
                 yield name, self._parse(line[6:])
 
     async def close(self) -> None:
@@ -93,9 +94,9 @@ class HttpClient:
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
-            raise self.stranger() from None
+            raise self.not_kernelpool() from None
 
-    def stranger(self) -> BackendError:
+    def not_kernelpool(self) -> BackendError:
         return BackendError(f"What answers at {self.url} is not kernelpool. Check the URL.")
 
     def broken(self) -> BackendError:
@@ -104,7 +105,7 @@ class HttpClient:
             "Check the service and its log."
         )
 
-    def _refusal(self, status: int, body: bytes) -> Exception:
+    def _error(self, status: int, body: bytes) -> Exception:
         if status == 401:
             return BackendError(
                 f"The service at {self.url} refused the token. "
@@ -119,8 +120,9 @@ class HttpClient:
             )
 
     def check_open(self) -> None:
+        check_process(self.pid)
         if self.closed:
-            raise Closed("The pool was closed.", "pool_closed")
+            raise pool_closed()
 
     @contextlib.contextmanager
     def _translating(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""`connect_async`. The methods are those of AsyncPool, which documents them."""
+"""The pool of a service."""
 
 from __future__ import annotations
 
@@ -6,183 +6,147 @@ import asyncio
 import os
 import tempfile
 import weakref
-from collections.abc import Generator
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
-import httpx
-
-from ..config import check_key
-from ..errors import Closed
 from ..limits import Limits
-from ..pool.pool import Lease
 from ..records import Stats
+from ..relay import OutputSink, Running
 from ..result import Result
-from ..session import AsyncSession, Checkpoint, local
-from ..session.session import FORKED, OnOutput
-from ..tasks import resolve
+from ..session import Checkpoint
+from ..session.recovery.checkpoint import state_of
+from ..session.tools import Toolbox
+from ..session.workspace.host_files import chunks_at
+from ..tasks import in_thread, resolve
 from ..wire import EVENTS, to_segment
-from .files import body_of
 from .http_client import HttpClient
 from .replies import NotFound, record_of
-from .session import AsyncRemoteSession, Body, Sink, cell_body, read_cell, relay
+from .session import Body, RemoteSession, Request, cell_body, read_cell
 
-FAREWELL_SECONDS = 5
+CLOSE_SECONDS = 5
 NO_TOOLS = (
     "A remote pool takes no tools=: they are functions of this process, which the service cannot "
     "call. Use a local Pool."
 )
 
 
-class AsyncRemotePool:
-    """The pool of a `kernelpool serve`, for asyncio. It connects when awaited, entered or used."""
-
+class ServicePool:
     _limits: Limits
 
-    def __init__(self, url: str | None = None, *, token: str | None = None) -> None:
-        self._http = HttpClient(url, token)
-        self._pid = os.getpid()
+    def __init__(self, url: str | None, token: str | None) -> None:
+        self.http = HttpClient(url, token)
         self._is_open = False
-        self._handles: weakref.WeakValueDictionary[str, AsyncRemoteSession]
+        self._handles: weakref.WeakValueDictionary[str, RemoteSession]
         self._handles = weakref.WeakValueDictionary()
-        self._tethers: dict[asyncio.Task[None], asyncio.Future[AsyncRemoteSession]] = {}
+        self._streams: dict[asyncio.Task[None], asyncio.Future[RemoteSession]] = {}
 
-    def __await__(self) -> Generator[Any, None, AsyncRemotePool]:
-        return self.__aenter__().__await__()
-
-    async def __aenter__(self) -> AsyncRemotePool:
-        try:
-            await self._open()
-        except BaseException:
-            await self.close()  # there will be no exit to do it
-            raise
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.close()
-
-    def lease(
-        self, key: str | None = None, *, restore: Checkpoint | None = None, tools: object = None
-    ) -> Lease:
-        """A session: the key's own, or a new one. One with no key ends with this client."""
-        if restore is not None and not isinstance(restore, Checkpoint):
-            raise TypeError("restore takes a Checkpoint. For a file, use Checkpoint.load(path).")
-        if tools:
+    async def lease(
+        self, key: str | None, restore: Checkpoint | None, toolbox: Toolbox | None
+    ) -> RemoteSession:
+        state_of(restore)
+        if toolbox and toolbox.specs:
             raise ValueError(NO_TOOLS)
-        return Lease(self._lease(None if key is None else check_key(key), restore))
-
-    async def _lease(self, key: str | None, restore: Checkpoint | None) -> AsyncSession:
-        await self._open()
+        await self.open()
         if restore is None:
-            request = self._http.open("POST", "/sessions", {"key": key}, events=key is None)
-            return await self._take(request)
+            request = self.http.open("POST", "/sessions", {"key": key}, events=key is None)
+            return await self._adopt(request)
         route = "/restore" if key is None else f"/restore?key={to_segment(key)}"
         with tempfile.TemporaryDirectory() as folder:
-            await asyncio.to_thread(restore.save, path := Path(folder, "checkpoint"))
-            content = body_of(local.chunks_of(path))
-            return await self._take(
-                self._http.open("POST", route, content=content, events=key is None)
+            path = Path(folder, "checkpoint")
+            await in_thread(lambda: restore.save(path))
+            content = chunks_at(path)
+            return await self._adopt(
+                self.http.open("POST", route, content=content, events=key is None)
             )
 
-    async def get(self, key: str) -> AsyncSession | None:
-        """The key's session, if it has one. This never creates one."""
-        route = f"/sessions/{to_segment(check_key(key))}"
-        await self._open()
+    async def get(self, key: str) -> RemoteSession | None:
+        route = f"/sessions/{to_segment(key)}"
+        await self.open()
         try:
-            return self._handle(await self._http.ask("GET", route))
+            return self._handle(await self.http.ask("GET", route))
         except NotFound:
             return None
 
-    async def sessions(self) -> list[AsyncSession]:
-        """The live sessions of this token."""
-        await self._open()
-        return list(map(self._handle, (await self._http.ask("GET", "/sessions"))["sessions"]))
+    async def sessions(self) -> list[RemoteSession]:
+        await self.open()
+        return list(map(self._handle, (await self.http.ask("GET", "/sessions"))["sessions"]))
 
-    async def run(
-        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
-    ) -> Result:
-        """Run one cell in a sandbox of its own."""
-        cell = cell_body(code, timeout, on_output)
-        return await relay(lambda sink: self._run(cell, sink), on_output)
+    def start(self, code: str, timeout: float | None, sink: OutputSink | None) -> Running[Result]:
+        return Running.of(self._run(cell_body(code, timeout), sink))
 
-    async def _run(self, cell: Body, sink: Sink | None) -> Result:
-        await self._open()
-        async with self._http.open("POST", "/run", cell, events=bool(sink)) as reply:
-            return (await read_cell(self._http, reply, sink))[0]
+    async def _run(self, cell: Body, sink: OutputSink | None) -> Result:
+        await self.open()
+        async with self.http.open("POST", "/run", cell, events=bool(sink)) as reply:
+            return (await read_cell(self.http, reply, sink))[0]
 
     async def stats(self) -> Stats:
-        await self._open()
-        return record_of(Stats, (await self._http.ask("GET", "/pool"))["stats"])
+        await self.open()
+        return record_of(Stats, (await self.http.ask("GET", "/pool"))["stats"])
 
     async def describe(self) -> str:
-        await self._open()
-        return str((await self._http.ask("GET", "/describe"))["text"])
+        await self.open()
+        return str((await self.http.ask("GET", "/describe"))["text"])
 
     async def close(self) -> None:
-        """Hang up. This client's leases with no key end; keyed ones stay in the service."""
-        if os.getpid() != self._pid or self._http.closed:
+        if os.getpid() != self.http.pid or self.http.closed:
             return
         # Hanging up would do, but for a forked child that still holds the sockets.
-        held = [taken.result() for taken in self._tethers.values() if taken.done()]
-        tasks = [*(asyncio.create_task(session.close()) for session in held), *self._tethers]
+        held = [taken.result() for taken in self._streams.values() if taken.done()]
+        tasks = [*(asyncio.create_task(session.close()) for session in held), *self._streams]
         try:
             if held:
-                await asyncio.wait(tasks[: len(held)], timeout=FAREWELL_SECONDS)
+                await asyncio.wait(tasks[: len(held)], timeout=CLOSE_SECONDS)
         finally:
-            await self._http.close()
+            await self.http.close()
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _check_usable(self) -> None:
-        if os.getpid() != self._pid:
-            raise Closed(FORKED, "forked")
-        self._http.check_open()
-
-    async def _open(self) -> None:
-        self._check_usable()
+    async def open(self) -> None:
+        self.http.check_open()
         if not self._is_open:
-            about = await self._http.ask("GET", "/pool")
+            about = await self.http.ask("GET", "/pool")
             try:
                 self._limits = record_of(Limits, about["limits"])
             except (LookupError, TypeError):
-                raise self._http.stranger() from None
+                raise self.http.not_kernelpool() from None
             self._is_open = True
 
-    def _handle(self, about: dict[str, Any]) -> AsyncRemoteSession:
-        session = self._handles.setdefault(about["lease"], AsyncRemoteSession(self, about))
-        session._sandbox_id = about["sandbox_id"]
+    def _handle(self, about: dict[str, Any]) -> RemoteSession:
+        session = self._handles.setdefault(
+            about["lease"], RemoteSession(self.http, about, self._limits.workspace, self._adopt)
+        )
+        session.sandbox_id = about["sandbox_id"]
         return session
 
-    async def _take(self, request: AbstractAsyncContextManager[httpx.Response]) -> AsyncSession:
-        """The session that a request makes. If it has no key, the reply is a stream, its tether:
+    async def _adopt(self, request: Request) -> RemoteSession:
+        """The session that a request makes. If it has no key, the reply is a stream:
         the service ends the lease as soon as that breaks, so a killed client leaks nothing."""
-        taken: asyncio.Future[AsyncRemoteSession] = asyncio.get_running_loop().create_future()
+        taken: asyncio.Future[RemoteSession] = asyncio.get_running_loop().create_future()
 
         async def hold() -> None:
             async with request as reply:
                 if not reply.headers.get("content-type", "").startswith(EVENTS):
-                    resolve(taken, self._handle(await self._http.read(reply)))
+                    resolve(taken, self._handle(await self.http.read(reply)))
                     return
-                async for _, about in self._http.events(reply):
+                async for _, about in self.http.events(reply):
                     resolve(taken, self._handle(about))
 
         def forget(_: object) -> None:
-            del self._tethers[tether]
-            if not tether.cancelled():
-                tether.exception()  # the session's next call will say what became of it
+            del self._streams[stream]
+            if not stream.cancelled():
+                stream.exception()  # the session's next call will say what became of it
 
-        tether = asyncio.create_task(hold())
-        self._tethers[tether] = taken
-        tether.add_done_callback(forget)
+        stream = asyncio.create_task(hold())
+        self._streams[stream] = taken
+        stream.add_done_callback(forget)
         try:
-            either: list[asyncio.Future[Any]] = [taken, tether]
+            either: list[asyncio.Future[Any]] = [taken, stream]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except BaseException:
-            tether.cancel()
+            stream.cancel()
             raise
         if not taken.done():
-            self._http.check_open()
-            raise tether.exception() or self._http.broken()
+            self.http.check_open()
+            raise stream.exception() or self.http.broken()
         return taken.result()

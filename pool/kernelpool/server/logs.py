@@ -66,4 +66,4 @@ def log_events(service: Service) -> None:
         else:
             record(event)
 
-    service.pool._observe(observe)
+    service.pool.observers.append(observe)

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..pool import AsyncPool
+from ..pool import LocalPool
 from ..pool.events import Event
 from ..result import Status
 
@@ -17,13 +17,13 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class _Counts(Collector):
-    def __init__(self, pool: AsyncPool) -> None:
+    def __init__(self, pool: LocalPool) -> None:
         self._pool = pool
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._pool._stats()
+        stats = self._pool.stats_now()
         for name, text, value in (
-            ("warm", "Sandboxes ready in stock.", stats.warm),
+            ("warm", "Sandboxes that are ready.", stats.warm),
             ("starting", "Sandboxes being started.", stats.starting),
             ("leased", "Live sessions.", stats.leased),
             ("max_sessions", "Sessions that may live at once.", stats.max_sessions),
@@ -45,7 +45,7 @@ class _Counts(Collector):
         yield ends
 
 
-def watch(pool: AsyncPool) -> CollectorRegistry:
+def watch(pool: LocalPool) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_Counts(pool))
     ProcessCollector(registry=registry)
@@ -66,5 +66,5 @@ def watch(pool: AsyncPool) -> CollectorRegistry:
         elif event.kind == "lease_end":
             ends.labels(event.detail).inc()
 
-    pool._observe(record)
+    pool.observers.append(record)
     return registry

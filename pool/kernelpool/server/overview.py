@@ -5,15 +5,15 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from ..session import AsyncSession
+from ..session import LocalSession
 from .tenant import Tenant
 
 Row = dict[str, Any]
 
 
-def describe_session(tenant: Tenant, session: AsyncSession) -> Row:
-    busy = session._expiry.calls > 0
-    idle = asyncio.get_running_loop().time() - session._expiry.last_used
+def describe_session(tenant: Tenant, session: LocalSession) -> Row:
+    busy = session.expiry.calls > 0
+    idle = asyncio.get_running_loop().time() - session.expiry.last_used
     return {
         "key": tenant.key_of(session),
         "name": tenant.name_of(session),
@@ -23,6 +23,6 @@ def describe_session(tenant: Tenant, session: AsyncSession) -> Row:
     }
 
 
-async def with_memory(sessions: list[AsyncSession], rows: list[Row]) -> list[Row]:
-    held = await asyncio.gather(*(session._memory() for session in sessions))
+async def with_memory(sessions: list[LocalSession], rows: list[Row]) -> list[Row]:
+    held = await asyncio.gather(*(session.memory() for session in sessions))
     return [row | {"memory": memory} for row, memory in zip(rows, held, strict=True)]

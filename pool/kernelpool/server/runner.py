@@ -19,7 +19,7 @@ from .service import Service
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
 PING_SECONDS = 20  # proxies cut a websocket that is silent
-FAREWELL_SECONDS = 5  # for the last replies to be read
+SHUTDOWN_SECONDS = 5  # for the last replies to be read
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -88,12 +88,13 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=FAREWELL_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     server = _Server(config)
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(listener)
-        await stack.enter_async_context(service.pool)
+        stack.push_async_callback(service.pool.close)
+        await service.pool.open()
         for frontend in app.frontends:
             await stack.enter_async_context(frontend.lifespan())
         running = asyncio.create_task(server.serve([listener]))
@@ -115,5 +116,5 @@ async def drain(service: Service) -> None:
     quiet = 0
     while quiet < 2:  # twice: a request can be between its lease and its cell
         await asyncio.sleep(0.05)
-        busy = any(session._expiry.calls for session in await service.pool.sessions())
+        busy = any(session.expiry.calls for session in await service.pool.sessions())
         quiet = 0 if busy else quiet + 1

@@ -8,8 +8,8 @@ import re
 import secrets
 from collections.abc import Iterable
 
-from ..pool import AsyncPool
-from ..session import AsyncSession
+from ..pool import LocalPool
+from ..session import LocalSession
 from .tenant import Tenant, tenant_id
 
 SHORTEST_TOKEN = 8
@@ -19,10 +19,10 @@ class Service:
     """With no `tokens` it makes one, `made_token`. `server_names` are further allowed Hosts."""
 
     def __init__(
-        self, pool: AsyncPool, tokens: Iterable[str] = (), server_names: Iterable[str] = ()
+        self, pool: LocalPool, tokens: Iterable[str] = (), server_names: Iterable[str] = ()
     ) -> None:
         self.pool = pool
-        self.settings = pool._settings
+        self.settings = pool.settings
         self.server_names = frozenset(map(_check_server_name, server_names))
         self.draining = False
         ids = {token: tenant_id(token) for token in map(_check_token, tokens)}
@@ -41,7 +41,7 @@ class Service:
                 found = tenant
         return found
 
-    def owner_of(self, session: AsyncSession) -> Tenant | None:
+    def owner_of(self, session: LocalSession) -> Tenant | None:
         return next((tenant for tenant in self.tenants if tenant.owns(session)), None)
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import re
-import secrets
-import weakref
 
 from ..config import check_key
 from ..errors import Closed
-from ..pool import AsyncPool
-from ..session import AsyncSession, Checkpoint
+from ..pool import LocalPool
+from ..session import Checkpoint, LocalSession
+from .registry import Registry
 
 _MADE_NAME = re.compile("~[0-9a-f]{16}")
 
@@ -27,66 +26,64 @@ class Tenant:
     `session.key` is the pool's own, with this tenant's id before it: never show that to a client.
     """
 
-    def __init__(self, id: str, pool: AsyncPool) -> None:
+    def __init__(self, id: str, pool: LocalPool) -> None:
         self.id = id
         self._pool = pool
         self._prefix = f"{id}/"
-        self._unkeyed: weakref.WeakValueDictionary[str, AsyncSession]
-        self._unkeyed = weakref.WeakValueDictionary()
-        self._names: weakref.WeakKeyDictionary[AsyncSession, str] = weakref.WeakKeyDictionary()
+        self._unkeyed: Registry[LocalSession] = Registry()
 
     async def lease(
         self, key: str | None = None, restore: Checkpoint | None = None
-    ) -> AsyncSession:
-        """As `AsyncPool.lease`. Whoever takes a session without a key has to close it."""
-        if key is not None and not restore and (session := self._live_unkeyed(key)):
+    ) -> LocalSession:
+        """As `LocalPool.lease`. Whoever takes a session without a key has to close it."""
+        if key is not None and not restore and (session := self._unkeyed.get(self.id, key)):
             return session
-        return self._adopt(await self._pool._lease(self._scoped(key), restore))
+        return self._adopt(await self._pool.lease(self._scoped(key), restore))
 
-    async def reach(self, name: str) -> AsyncSession:
+    async def find_or_lease(self, name: str) -> LocalSession:
         """The session of that name. A key's is made on first use, but a name that we made is not
         taken for a new key once its session has ended."""
-        if _MADE_NAME.fullmatch(name) and not await self.get(name):
+        if session := await self.get(name):
+            session.expiry.touch()
+            return session
+        if _MADE_NAME.fullmatch(name):
             raise Closed(f"The session {name} has ended. It had no key, so lease another.")
         return await self.lease(name)
 
-    async def lease_for_one(self, code: str, timeout: float | None) -> AsyncSession:
+    async def lease_for_one(self, code: str, timeout: float | None) -> LocalSession:
         """A session for this cell alone, once its arguments have been checked."""
-        return self._adopt(await self._pool._lease_for_one(code, timeout, None))
+        return self._adopt(await self._pool.lease_for_one(code, timeout))
 
-    async def fork(self, session: AsyncSession, key: str | None = None) -> AsyncSession:
-        return self._adopt(await session._fork(self._scoped(key)))
+    async def fork(self, session: LocalSession, key: str | None = None) -> LocalSession:
+        return self._adopt(await session.fork(self._scoped(key)))
 
-    async def get(self, name: str) -> AsyncSession | None:
+    async def get(self, name: str) -> LocalSession | None:
         """The session of that name, awake or asleep. This never creates one."""
-        return self._live_unkeyed(name) or await self._pool._get(self._prefix + check_key(name))
+        return self._unkeyed.get(self.id, name) or await self._pool.get(
+            self._prefix + check_key(name)
+        )
 
-    async def sessions(self) -> list[AsyncSession]:
+    async def sessions(self) -> list[LocalSession]:
         return [session for session in await self._pool.sessions() if self.owns(session)]
 
-    def owns(self, session: AsyncSession) -> bool:
+    def owns(self, session: LocalSession) -> bool:
         if session.key is None:
-            return session in self._names
+            return self._unkeyed.get(self.id, self.name_of(session)) is session
         return session.key.startswith(self._prefix)
 
-    def key_of(self, session: AsyncSession) -> str | None:
+    def key_of(self, session: LocalSession) -> str | None:
         """The key as the client gave it."""
         return None if session.key is None else session.key.removeprefix(self._prefix)
 
-    def name_of(self, session: AsyncSession) -> str:
-        return self.key_of(session) or self._names[session]
+    def name_of(self, session: LocalSession) -> str:
+        return self.key_of(session) or f"~{session.id}"
 
     def _scoped(self, key: str | None) -> str | None:
-        if key is not None and self._live_unkeyed(key):
+        if key is not None and self._unkeyed.get(self.id, key):
             raise ValueError(f"{key!r} is the name of a live session. Use another key.")
         return None if key is None else self._prefix + check_key(key)
 
-    def _live_unkeyed(self, name: str) -> AsyncSession | None:
-        session = self._unkeyed.get(name)
-        return session if session and not session._closed else None
-
-    def _adopt(self, session: AsyncSession) -> AsyncSession:
+    def _adopt(self, session: LocalSession) -> LocalSession:
         if session.key is None:
-            self._names[session] = name = f"~{secrets.token_hex(8)}"
-            self._unkeyed[name] = session
+            self._unkeyed.add(self.id, self.name_of(session), session, session)
         return session

@@ -1,6 +1,6 @@
-"""One conversation: the order of its cells, their deadlines, and the replacement of its sandbox."""
+"""One conversation: its lifecycle, the execution of its cells, its recovery and its workspace."""
 
-from .checkpoint import Checkpoint
-from .session import AsyncSession
+from .recovery.checkpoint import Checkpoint
+from .session import LocalSession
 
-__all__ = ["AsyncSession", "Checkpoint"]
+__all__ = ["Checkpoint", "LocalSession"]

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..kernel_image.guest.frames import CHUNK
+from ..tasks import in_thread
 
 
 class Blob:
@@ -28,6 +29,10 @@ class Blob:
         while view:
             written = os.pwrite(self.fd, view, self.size)
             self.size, view = self.size + written, view[written:]
+
+    async def write(self, data: bytes) -> None:
+        """`append`, off the event loop."""
+        await in_thread(lambda: self.append(data))
 
     def last(self, size: int) -> Span:
         return Span(self, self.size - size, size)

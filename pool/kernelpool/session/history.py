@@ -17,7 +17,7 @@ MAX_CELLS = 1000
 MAX_BYTES = 8 * MIB
 
 
-class Past(TypedDict):
+class PastCell(TypedDict):
     number: int
     code: str
     status: str
@@ -27,7 +27,7 @@ class Past(TypedDict):
 
 
 class History:
-    def __init__(self, cells: list[Past] | None = None) -> None:
+    def __init__(self, cells: list[PastCell] | None = None) -> None:
         self.cells = deque(cells or ())
         self._size = sum(cell["size"] for cell in self.cells)
 
@@ -36,7 +36,7 @@ class History:
         if output_size > MAX_BYTES // 2:
             outputs, output_size = [], 0
             notice = f"{notice or ''} The output was too large to keep.".lstrip()
-        past = Past(
+        past = PastCell(
             number=self.cells[-1]["number"] + 1 if self.cells else 1,
             code=encodable(code),
             status=result.status,
@@ -70,7 +70,7 @@ def _copy(output: Output) -> Output:
     return {name: copy.copy(value) for name, value in output.items()}
 
 
-def _cell(past: Past) -> dict[str, Any]:
+def _cell(past: PastCell) -> dict[str, Any]:
     number, status, notice = past["number"], past["status"], past["notice"]
     outputs = [
         output | {"execution_count": number} if "execution_count" in output else output

@@ -2,66 +2,104 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass, replace
-
 from ..config import Settings
+from ..errors import Closed
 from ..kernel import Death, Exchange
-from ..limits import MAX_FILES, MAX_OUTPUTS, Limits, format_size
-from ..result import CellError, Fate
-from ..text import count, listing, one_line
-from .checkpoint import State
-from .spool import Haul
+from ..limits import MAX_OUTPUTS, Limits, format_size
+from ..text import count, listing
+from .losses import Ended, Failure, Loss, Stopped
+from .workspace.copy import CopyReport
 
 # Linux's numbers, which are not every host's.
 _SIGNALS = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP "
     "TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
 )
-
-
-_GONE = "Variables and imports are gone"
-_BACK = "Variables were restored as they were after the last finished cell"
-
-
-@dataclass(frozen=True)
-class Loss:
-    """A change of sandbox under a conversation, and what came through it."""
-
-    what: str  # empty when nothing went wrong: the caller restored it, or it woke
-    advice: str = ""
-    variables: str = _GONE
-    files: str = "so are the files in /workspace"
-    missing: str = ""  # sentences that name single variables
-    left_behind: str = ""  # and single files
-    state: Fate = "lost"
-    workspace: Fate = "lost"
-
-    def _story(self) -> str:
-        survived = "; ".join(filter(None, (self.variables, self.files))) + "."
-        if not (self.what or self.files) and self.variables in (_BACK, ""):
-            survived = ""
-        return " ".join(filter(None, (self.what, survived, self.missing, self.left_behind)))
-
-    def now(self) -> str:
-        return f"{self._story()} {self.advice}".strip()
-
-    def earlier(self) -> str:
-        return (
-            "Before this cell ran, the sandbox was replaced. " * bool(self.what)
-        ) + self._story()
-
-
-def timeout(seconds: float) -> str:
-    return f"Timeout: the cell was stopped at its {seconds:g} s limit."
-
-
-TIMEOUT_ADVICE = "Do less in one cell, and look for a loop or a wait that never ends."
-INTERRUPTED = "Interrupted: the cell was stopped before it finished."
-IGNORED_INTERRUPT = "Interrupted: the cell did not stop when asked, so it was killed."
-NO_ANSWER = "The kernel stopped answering between cells, so it was killed."
-KEPT = "Variables and files were kept, with whatever the cell had changed so far."
 NOT_STARTED = "Interrupted: the cell was stopped before it began. Nothing has changed."
+_STOPS = {
+    "interrupted": "Interrupted: the cell was stopped before it finished.",
+    "ignored_interrupt": "Interrupted: the cell did not stop when asked, so it was killed.",
+    "no_answer": "The kernel stopped answering between cells, so it was killed.",
+}
+FAILURES = {  # each follows "because"
+    "ended": "the sandbox ended before they were saved",
+    "fork": "the kernel could not fork ({})",
+    "no_answer": "the kernel did not answer",
+    "save_timeout": "saving them took too long",
+    "save_memory": "memory was too short",
+    "save_cut_off": "saving them was cut off",
+    "too_large": "they are larger than twice the memory limit",
+    "host": "the host could not hold them ({})",
+    "load_timeout": "loading them took too long",
+    "load_memory": "they do not fit in memory",
+    "load_crash": "loading them crashed",
+    "load_error": "loading them failed ({})",
+    "error": "{}",
+}
+
+
+def failure(why: Failure | None) -> str:
+    return FAILURES[why.reason].format(why.detail) if why else FAILURES["ended"]
+
+
+def ending(reason: str, settings: Settings) -> str:
+    """Why a session has ended."""
+    return {
+        "closed": "The session was closed.",
+        "idle": f"The session ended after {settings.idle_timeout or 0:g} s without use.",
+        "lifetime": f"The session reached its {settings.max_lifetime or 0:g} s lifetime.",
+        "pool_closed": "The pool was closed.",
+        "dropped": "The stored session for this key had expired, or was dropped to make room.",
+        "stored_lifetime": "The stored session for this key had reached its lifetime.",
+    }[reason]
+
+
+def survived(stop: Stopped) -> str:
+    """For a cell that was stopped in a sandbox that goes on."""
+    what, advice = _stop(stop)
+    kept = "Variables and files were kept, with whatever the cell had changed so far."
+    return f"{what} {kept} {advice}".strip()
+
+
+def loss(facts: Loss, settings: Settings, *, in_this_cell: bool = False) -> str:
+    what, advice = _cause(facts.cause, settings)
+    variables, files = _variables(facts), _files(facts)
+    if not (what or files or facts.behind) and facts.variables == "restored":
+        variables = ""  # nothing went wrong
+    left = "; ".join(filter(None, (variables, files)))
+    sentences = (
+        "Before this cell ran, the sandbox was replaced." if what and not in_this_cell else "",
+        what,
+        left and f"{left}.",
+        _missing(facts.missing),
+        facts.carried,
+        left_behind(facts.report) if facts.report else "",
+        advice if in_this_cell else "",
+    )
+    return " ".join(filter(None, sentences))
+
+
+def _cause(cause: object, settings: Settings) -> tuple[str, str]:
+    """What happened, and the advice for it."""
+    match cause:
+        case Death():
+            return death_of(cause, settings.limits)
+        case Stopped():
+            return _stop(cause)
+        case Ended():
+            return ending(cause.reason, settings), ""
+        case Closed():
+            return f"Interrupted: {cause}", ""
+    return "", ""
+
+
+def _stop(stop: Stopped) -> tuple[str, str]:
+    if stop.reason != "timeout":
+        return _STOPS[stop.reason], ""
+    return (
+        f"Timeout: the cell was stopped at its {stop.seconds:g} s limit.",
+        "Do less in one cell, and look for a loop or a wait that never ends.",
+    )
 
 
 def _signal(number: int) -> str:
@@ -69,13 +107,12 @@ def _signal(number: int) -> str:
     return f"SIG{names[number - 1]}" if number <= len(names) else f"signal {number}"
 
 
-def cause(death: Death, limits: Limits, in_cell: bool) -> tuple[str, str]:
-    """What happened, and the advice for it."""
+def death_of(death: Death, limits: Limits) -> tuple[str, str]:
     again = "Run the cell again, after the ones that it needs."
     status = death.status or 0
     match death.cause:
         case "oom":
-            who = "the cell" if in_cell else "the sandbox"
+            who = "the sandbox" if death.idle else "the cell"
             return (
                 f"Out of memory: {who} went over the {format_size(limits.memory)} limit.",
                 "Read the data in chunks, or fewer columns.",
@@ -114,66 +151,50 @@ def cause(death: Death, limits: Limits, in_cell: bool) -> tuple[str, str]:
             return "Crashed: the sandbox stopped answering.", again
 
 
-def with_files(loss: Loss, haul: Haul | None, held: int) -> Loss:
-    """`held` counts the host's copies, which are older ones if there is no haul."""
-    if haul is None:
-        if not held:
-            return replace(loss, files="the files in /workspace are gone")
-        files = "the files in /workspace are as they were at the last checkpoint"
-        return replace(loss, files=files, workspace="restored")
-    files = ""
-    if haul.files:
-        verb = "was" if haul.files == 1 else "were"
-        files = f"{'the ' * haul.whole}{count(haul.files, 'file')} in /workspace {verb} kept"
-    workspace: Fate = "kept" if haul.whole else "lost"
-    return replace(loss, files=files, left_behind=left_behind(haul), workspace=workspace)
+def _variables(facts: Loss) -> str:
+    gone, why = "Variables and imports are gone", failure(facts.failure)
+    when = "after the last finished cell"
+    if facts.behind:
+        when = f"{count(facts.behind, 'finished cell')} ago; later changes were not saved"
+        when += f", because {why}"
+    return {
+        "gone": gone,
+        "gone_earlier": "",
+        "unsaved": f"{gone}: they could not be saved, because {why}",
+        "unloadable": f"{gone}: they could not be restored, because {why}",
+        "restored": f"Variables were restored as they were {when}",
+    }[facts.variables]
 
 
-def left_behind(haul: Haul) -> str:
-    told = []
-    if haul.missed:
-        told.append(f"These files could not be kept: {listing(haul.missed)}.")
-    if haul.unlisted:
-        told.append(f"{count(haul.unlisted, 'file')} with too long a path could not be kept.")
-    if haul.special:
-        told.append(f"Links and special files are not kept: {listing(haul.special)}.")
-    return " ".join(told)
-
-
-def inherited(state: State) -> Loss:
-    """A loss that came before the checkpoint stays one, however well the checkpoint loads."""
-    return Loss(
-        "",
-        variables="" if "state" in state.lost else _GONE,
-        files="",
-        left_behind=state.notice,
-        workspace="lost" if "workspace" in state.lost else "restored",
-    )
-
-
-def restored(behind: int, why: str) -> str:
-    if not behind:
-        return _BACK
-    return (
-        f"Variables were restored as they were {count(behind, 'finished cell')} ago; "
-        f"later changes were not saved, because {why}"
-    )
-
-
-def unsaved(why: str) -> str:
-    return f"{_GONE}: they could not be saved, because {why}"
-
-
-def unloaded(why: str) -> str:
-    return f"{_GONE}: they could not be restored, because {why}"
-
-
-def missing(lost: list[str]) -> str:
+def _missing(lost: tuple[tuple[str, str], ...]) -> str:
     if not lost:
         return ""
-    names = [description.partition(" ")[0] for description in lost[8:]]
-    more = f"; also {listing(names, 40)}" if names else ""
-    return f"These variables could not be restored: {', '.join(lost[:8])}{more}."
+    first = ", ".join(f"{name} ({why})" for name, why in lost[:8])
+    more = f"; also {listing([name for name, _ in lost[8:]], 40)}" if lost[8:] else ""
+    return f"These variables could not be restored: {first}{more}."
+
+
+def _files(facts: Loss) -> str:
+    if facts.files == "salvaged" and (report := facts.report) and report.files:
+        verb = "was" if report.files == 1 else "were"
+        return f"{'the ' * report.whole}{count(report.files, 'file')} in /workspace {verb} kept"
+    return {
+        "gone": "so are the files in /workspace",
+        "unreachable": "the files in /workspace are gone",
+        "older": "the files in /workspace are as they were at the last checkpoint",
+        "unrestorable": f"not all files could be put back ({facts.files_error})",
+    }.get(facts.files, "")
+
+
+def left_behind(report: CopyReport) -> str:
+    told = []
+    if report.missed:
+        told.append(f"These files could not be kept: {listing(report.missed)}.")
+    if report.unlisted:
+        told.append(f"{count(report.unlisted, 'file')} with too long a path could not be kept.")
+    if report.special:
+        told.append(f"Links and special files are not kept: {listing(report.special)}.")
+    return " ".join(told)
 
 
 def truncation(exchange: Exchange, limits: Limits) -> list[str]:
@@ -191,68 +212,3 @@ def truncation(exchange: Exchange, limits: Limits) -> list[str]:
             "Show fewer or smaller ones, or save them to files."
         )
     return notices
-
-
-_NO_NETWORK = re.compile(
-    "Network is unreachable|failure in name resolution|Name or service not known|gaierror"
-    "|NameResolutionError|Could not resolve host|No address associated|No route to host"
-    "|No matching distribution found"
-)
-_NO_OPTIONAL = re.compile(r"Missing optional dependency|`Import \S+` failed")
-_NO_PROCESSES = re.compile(
-    "can't start new thread|[Cc]annot fork|fork: retry|pthread_create failed"
-)
-# A fork that is refused gives the same error as a socket or a lock that would block.
-_WOULD_BLOCK = "BlockingIOError: [Errno 11]"
-_FORKS = re.compile("fork|spawn|_execute_child")
-
-
-# How a shell or pip words a failure. Such a cell ends well, with this in what it printed.
-SHELL_FAILURE = re.compile(r"^(?:ERROR|[\w/.-]{2,20}): ", re.MULTILINE)
-
-
-def wall(error: CellError | None, printed: str, settings: Settings) -> str | None:
-    """The explanation for an error that one of the walls caused. `printed` is what a shell said."""
-    text = f"{error.name}: {error.value[:2000]}" if error else printed[-2000:]
-    if error and "<_kernelpool.tools>" in error.traceback:
-        return None  # it was raised on the host, where the walls are not
-    limits, hosts = settings.limits, listing(list(settings.allow_hosts), 20)
-    if hosts and _NO_NETWORK.search(text) and "No matching distribution" not in text:
-        return (
-            "This sandbox has no network but HTTP and HTTPS, through the proxy that its "
-            f"environment names, to: {hosts}. Use requests or urllib."
-        )
-    if not hosts and _NO_NETWORK.search(text):
-        return (
-            "This sandbox has no network, so nothing can be downloaded or installed. "
-            "Work with the files in /workspace and the packages that are installed."
-        )
-    error = error or CellError("", "", "")
-    if error.name == "ModuleNotFoundError" or _NO_OPTIONAL.search(error.value[:2000]):
-        name = re.search("['`](?:Import )?([^'`]+)['`]", error.value[:2000])
-        missing = f"The module {one_line(name[1], 80)!r}" if name else "That package"
-        install = " If a package index is an allowed host, `%pip install` works." * bool(hosts)
-        return f"{missing} is not installed here. Use one that is (see `%pip list`).{install}"
-    if error.name == "StdinNotImplementedError" or text == "EOFError: EOF when reading a line":
-        return "Nobody can answer input() here. Put the value in the code, or in a file."
-    if error.name == "MemoryError" or error.name.endswith("ArrayMemoryError"):
-        return (
-            f"The allocation was refused; this sandbox has {format_size(limits.memory)} of memory. "
-            "Variables were kept. Work in smaller pieces."
-        )
-    if "Read-only file system" in text:
-        return "That path is read-only. Write under /workspace (the working directory) or /tmp."
-    if "No space left on device" in text:
-        return (
-            f"The disk is full: /workspace holds {format_size(limits.workspace)} and /tmp "
-            f"{format_size(limits.tmp)}, in at most {MAX_FILES:,} files each. Remove some files."
-        )
-    if "Too many open files" in text:
-        return f"A process may have {limits.open_files} files open. Close them, as `with` does."
-    forked = _FORKS.search(error.traceback[-1000:] or text)
-    if _NO_PROCESSES.search(text) or (_WOULD_BLOCK in text and forked):
-        return (
-            f"Too many processes: this sandbox allows {limits.pids}, threads included. "
-            "Use fewer workers, and end the ones that are running."
-        )
-    return None

@@ -1,293 +1,344 @@
-"""The handle on one lease."""
+"""A session in this process. The public classes and the service's frontends are built on it."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import errno
-import inspect
+import math
 import os
-from collections.abc import Callable, Iterator
+import secrets
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..config import Settings, check_callback, check_code, check_key, check_seconds
-from ..errors import Closed, LimitExceeded
-from ..kernel import Message
+from ..config import Settings, check_code, check_seconds
+from ..errors import Closed, LimitExceeded, check_process, pool_closed
+from ..kernel import Kernel, Message
 from ..records import Variable
-from ..result import Output, Result
+from ..relay import OutputSink, Running
+from ..result import Result
 from ..tasks import Tasks, check_loop, settled
 from ..text import one_line
-from .capture import capture
-from .cell import Cell
-from .checkpoint import Checkpoint, State
+from . import notices
+from .execution.cell import Cell
+from .execution.queue import RequestQueue
 from .expiry import Expiry
-from .files import AsyncFiles
 from .history import History
-from .seat import Seat, Supply
-from .turns import Turns
-from .variables import NotMoved
+from .lifecycle import Lifecycle, State, Trigger
+from .losses import Ended, Loss
+from .recovery.autosave import Autosave
+from .recovery.checkpoint import Checkpoint, SavedState, state_of
+from .recovery.slot import SandboxSlot, SandboxSource
+from .recovery.variables import VariablesError
+from .workspace.files import AsyncFiles
+from .workspace.sandbox import SandboxWorkspace
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
-OnOutput = Callable[[Output], object]
 
-FORKED = "A pool belongs to the process that opened it, and this is a fork. Open a pool here."
-
-
-class Landlord(Protocol):
+class SessionOwner(Protocol):
     """What a session needs of its pool."""
 
     image: str
 
-    async def lease(self, key: str | None, restore: State | None = None) -> AsyncSession: ...
+    async def lease(self, key: str | None, restore: SavedState | None = None) -> LocalSession: ...
 
-    def cell_ended(self, session: AsyncSession, result: Result) -> None: ...
+    async def acquire_slot(self, session: LocalSession) -> None: ...
 
-    def lease_idle(self, session: AsyncSession) -> None:
-        """End it, or put it to sleep."""
+    def release_slot(self, session: LocalSession, reason: str) -> None: ...
 
-    def lease_ended(self, session: AsyncSession, closed: Closed) -> asyncio.Task[None] | None:
-        """Returns the deletion of what the store held of it, if there is a store."""
+    def cell_ended(self, session: LocalSession, result: Result) -> None: ...
+
+    def session_idle(self, session: LocalSession) -> None:
+        """End it, or suspend it."""
+
+    def session_closed(self, session: LocalSession, closed: Closed) -> None: ...
 
 
-class AsyncSession:
-    """One conversation's kernel and files. Get one from `AsyncPool.lease`."""
+class SessionRecord(Protocol):
+    """What the store holds under one key."""
 
+    async def load(self) -> SavedState | None: ...
+
+    async def save(self, state: SavedState) -> None: ...
+
+    def mark_awake(self) -> object: ...
+
+    def delete(self) -> asyncio.Task[None]: ...
+
+
+class LocalSession:
     def __init__(
-        self, key: str | None, settings: Settings, supply: Supply, tasks: Tasks, landlord: Landlord
+        self,
+        key: str | None,
+        settings: Settings,
+        source: SandboxSource,
+        tasks: Tasks,
+        owner: SessionOwner,
+        record: SessionRecord | None = None,
+        state: State = State.REPLACING,
     ) -> None:
-        self._key = key
-        self._settings = settings
+        self.key = key
+        self.id = secrets.token_hex(8)  # of this lease; a later session of the key has another
+        self.settings = settings
+        self.lifecycle = Lifecycle(state)
+        self.slot = SandboxSlot(self.lifecycle, settings, source, tasks)
+        self.expiry = Expiry(settings, self._on_expiry)
+        self.workspace = SandboxWorkspace(settings, self.in_use, self.kernel)
+        self.files = AsyncFiles(self.workspace)
+        self.on_close: list[Callable[[], object]] = []
         self._tasks = tasks
-        self._landlord = landlord
+        self._owner = owner
+        self._record = record
         self._pid = os.getpid()
         self._loop = asyncio.get_running_loop()
-        self._seat = Seat(settings, supply, tasks)
-        self._turns = Turns(self._seat, settings, tasks)
+        self._queue = RequestQueue(settings)
+        self._autosave = Autosave(self.slot, self._queue, settings, tasks)
         self._history = History()
-        self._expiry = Expiry(settings, self._on_expiry)
-        self._closed: Closed | None = None
-        self._files = AsyncFiles(self._seat, settings, self._in_use)
-
-    def __repr__(self) -> str:
-        return f"<session key={self._key!r} {'closed' if self._closed else self.sandbox_id}>"
-
-    @property
-    def key(self) -> str | None:
-        return self._key
+        self._resuming: asyncio.Task[None] | None = None
+        self._waking_cells: set[Cell] = set()
+        self._draining = False
 
     @property
     def sandbox_id(self) -> str | None:
-        """The backend's id of the current sandbox, or None between two and after the end."""
-        kernel = self._seat.kernel
-        return kernel.id if kernel else None
+        return self.slot.kernel.id if self.slot.kernel else None
 
     @property
-    def files(self) -> AsyncFiles:
-        return self._files
+    def closed(self) -> Closed | None:
+        return self.lifecycle.closed
 
-    async def __aenter__(self) -> AsyncSession:
-        return self
+    @property
+    def running(self) -> Cell | None:
+        """The caller's cell that has the turn."""
+        cell = self._queue.current
+        return cell if cell and not cell.quiet else None
 
-    async def __aexit__(self, *exc_info: object) -> None:
-        if self._key is None:
-            await self.close()
+    def check_open(self) -> None:
+        check_process(self._pid)
+        self.lifecycle.check_open()
+        if self._draining:
+            raise pool_closed()
 
-    async def run(
-        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
-    ) -> Result:
-        """Run a cell, after the ones before it. `on_output` may be a coroutine function."""
-        if on_output is None:
-            return await self._request(self._cell(code, timeout))
-        # Outputs wait here, bounded by the caps, so a slow callback delays no deadline.
-        outputs: asyncio.Queue[Output | None] = asyncio.Queue()
-        cell = self._cell(code, timeout, on_output, outputs.put_nowait)
-        running = self._submit(cell)
-        running.add_done_callback(lambda _: outputs.put_nowait(None))
-        with self._attending(cell):
-            while output := await outputs.get():
-                if inspect.isawaitable(pending := on_output(output)):
-                    await pending
-            return running.result()
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        """Around each call. It holds off the idle timeout, and calls off a suspension."""
+        self.check_open()
+        check_loop(self._loop)
+        self._stay_awake()
+        return self.expiry.held()
 
-    async def interrupt(self) -> None:
-        """Stop the running cell, if there is one. It gets SIGINT, and is killed if it goes on."""
-        with self._in_use():
-            if self._turns.current and not self._turns.current.quiet:
-                self._turns.current.halt()
+    # Requests
 
-    async def reset(self) -> None:
-        """Go on in a fresh, empty sandbox, once the cells before this call have ended."""
-        with self._in_use():
-            async with self._turns.take():
-                self._check_open()
-                if self._seat.wake:
-                    await self._seat.live()
-                self._seat.clear("reset")
-                await self._seat.live()
-
-    async def variables(self) -> list[Variable]:
-        """The names that cells have bound, at most 1,000, each with a short summary."""
-        rows = (await self._operate("variables", self._settings.control_timeout)).get("rows")
-        return [
-            Variable(*(one_line(str(text), 120) for text in row))
-            for row in (rows[:1000] if isinstance(rows, list) else ())
-            if isinstance(row, list) and len(row) == 3
-        ]
-
-    async def checkpoint(self) -> Checkpoint:
-        """The variables and the files as they are now, once the cells before this have ended."""
-        with self._in_use():
-            async with self._turns.take():
-                try:
-                    return Checkpoint(await self._capture(insist=False))
-                except NotMoved as why:
-                    self._check_open()
-                    raise LimitExceeded(
-                        f"The variables could not be saved, because {why}. "
-                        "Delete the large ones, or raise the limits."
-                    ) from None
-
-    async def fork(self, key: str | None = None) -> AsyncSession:
-        """A new lease that starts with a copy of this one's variables and files."""
-        return await self._fork(None if key is None else check_key(key))
-
-    async def notebook(self) -> NotebookNode:
-        """The conversation's latest cells, failures included. `nbformat.write` saves it."""
-        with self._in_use():
-            if self._seat.wake:
-                await self._seat.live()
-            return self._history.notebook()
-
-    async def close(self) -> None:
-        """End the lease, and delete any stored state. The sandbox goes in the background."""
-        if os.getpid() == self._pid and not self._closed:
-            check_loop(self._loop)
-            if deletion := self._end("closed"):
-                await asyncio.shield(deletion)
-
-    # The rest is for the pool, the blocking face and the adapters.
-
-    def _cell(
-        self,
-        code: str,
-        timeout: float | None,
-        callback: object = None,
-        on_output: Callable[[Output], None] | None = None,
-    ) -> Cell:
-        check_callback(callback)
+    def cell(self, code: str, timeout: float | None) -> Cell:
         return Cell(
             Message.execute(check_code(code)),
-            self._settings.timeout if timeout is None else check_seconds("timeout", timeout),
-            on_output=on_output,
-            on_timeout=self._settings.on_timeout,
+            self.settings.timeout if timeout is None else check_seconds("timeout", timeout),
+            on_timeout=self.settings.on_timeout,
         )
 
-    async def _request(self, cell: Cell) -> Result:
+    def start(self, code: str, timeout: float | None, sink: OutputSink | None) -> Running[Result]:
+        return self.submit(self.cell(code, timeout), sink)
+
+    def submit(self, cell: Cell, sink: OutputSink | None = None) -> Running[Result]:
         """The one way to a kernel: every request has its turn, deadline, caps and replacement."""
-        running = self._submit(cell)
-        with self._attending(cell):
-            return await asyncio.shield(running)
+        self.check_open()
+        cell.on_output = sink
+        task = self._tasks.spawn(self._perform(cell), awaited=True)
+        return Running(task, lambda: cell.abandon(self.slot.losses))
 
-    def _listen(self, listener: Callable[[Message], None]) -> None:
-        """From now on, output between cells goes to `listener`, which is called on the loop."""
-        self._seat.listen(listener)
+    async def request(self, cell: Cell, sink: OutputSink | None = None) -> Result:
+        return await self.submit(cell, sink).result()
 
-    def _send_input(self, text: str) -> None:
-        """Answer the running cell's `input_request`."""
-        if self._seat.kernel:
-            self._seat.kernel.send_input(text)
+    async def _perform(self, cell: Cell) -> Result:
+        with self.in_use():
+            async with self._queue.turn(cell):
+                self.check_open()
+                await self.resume(cell)
+                result = await cell.run(self.slot, self.settings)
+                if cell.is_code and cell.reply is not None:
+                    self._autosave.cell_finished()
+        if self.lifecycle.state is State.REPLACING and self.slot.recovers and not self._draining:
+            self.slot.replacement()
+        if cell.is_code and not self.lifecycle.asleep:
+            self._history.add(str(cell.request.content.get("code")), result, cell.output_size)
+            self._owner.cell_ended(self, result)
+        return result
 
-    def _send_sigint(self) -> None:
-        """Interrupt as a notebook does: a cell that goes on is left to its deadline."""
-        if self._seat.kernel and self._turns.current and not self._turns.current.quiet:
-            self._seat.kernel.interrupt()
+    async def interrupt(self) -> None:
+        with self.in_use():
+            for cell in filter(None, (self.running, *self._waking_cells)):
+                cell.halt()
 
-    async def _memory(self) -> int | None:
+    async def kernel(self) -> Kernel:
+        """The kernel, after waking and a replacement if they are due."""
+        await self.resume()
+        return await self.slot.live()
+
+    async def variables(self) -> list[Variable]:
+        request = Message("kernelpool_request", {"op": "variables"})
+        seconds = self.settings.control_timeout
+        for _ in range(2):  # if the kernel dies, its replacement answers
+            result = await self.request(cell := Cell(request, seconds, quiet=True))
+            if result.status == "timeout":
+                raise TimeoutError(errno.ETIMEDOUT, f"The kernel gave no answer in {seconds:g} s")
+            if cell.reply is not None:
+                rows: Any = cell.reply.get("rows")
+                return [
+                    Variable(*(one_line(str(text), 120) for text in row))
+                    for row in (rows[:1000] if isinstance(rows, list) else ())
+                    if isinstance(row, list) and len(row) == 3
+                ]
+        raise OSError(errno.EIO, f"The kernel died instead of answering. {result.notice}")
+
+    async def memory(self) -> int | None:
         """The bytes that the sandbox says it holds, if it says so at once. This is not a use."""
-        if not (kernel := self._seat.kernel):
+        if not (kernel := self.slot.kernel):
             return None
         answer = kernel.call("memory")
         frame = answer.result() if await settled(answer, 1) else None
         held = frame.meta.get("held") if frame else None
-        return held if type(held) is int and 0 < held <= self._settings.limits.memory else None
+        return held if type(held) is int and 0 < held <= self.settings.limits.memory else None
 
-    def _submit(self, cell: Cell) -> asyncio.Task[Result]:
-        self._check_open()
-        return self._tasks.spawn(self._perform(cell))
+    async def notebook(self) -> NotebookNode:
+        with self.in_use():
+            await self.resume()
+            return self._history.notebook()
 
-    async def _perform(self, cell: Cell) -> Result:
-        with self._in_use():
-            result = await self._turns.perform(cell)
-        if not (self._seat.kernel or self._closed) and self._seat.carry_files:
-            self._seat.renew()
-        if cell.is_code:
-            self._history.add(str(cell.request.content.get("code")), result, cell.output_size)
-            self._landlord.cell_ended(self, result)
-        return result
+    # The whole state
 
-    async def _capture(self, *, insist: bool) -> State:
-        """The caller has the turn."""
-        await self._seat.live()  # which wakes the history too
-        base = State(self._landlord.image, history=list(self._history.cells))
-        return await capture(base, self._seat, self._turns, self._settings, insist=insist)
+    async def reset(self) -> None:
+        with self.in_use():
+            async with self._queue.turn():
+                await self.resume()
+                self.check_open()
+                self.lifecycle.fire(Trigger.NEEDS_SANDBOX)
+                self.slot.clear("reset")
+                await self.slot.live()
 
-    def _inherit(self, state: State) -> None:
+    async def checkpoint(self) -> Checkpoint:
+        with self.in_use():
+            async with self._queue.turn():
+                await self.kernel()
+                try:
+                    return Checkpoint(await self._capture(insist=False))
+                except VariablesError as error:
+                    self.check_open()
+                    raise LimitExceeded(
+                        f"The variables could not be saved, because {error}. "
+                        "Delete the large ones, or raise the limits."
+                    ) from None
+
+    async def fork(self, key: str | None) -> LocalSession:
+        return await self._owner.lease(key, state_of(await self.checkpoint()))
+
+    def inherit(self, state: SavedState) -> None:
         self._history = History(state.history)
-        self._seat.inherit(state)
+        self.slot.inherit(state)
 
-    async def _fork(self, key: str | None) -> AsyncSession:
-        return await self._landlord.lease(key, (await self.checkpoint())._state)
+    async def _capture(self, *, insist: bool, born: float | None = None) -> SavedState:
+        base = SavedState(self._owner.image, history=list(self._history.cells), born=born)
+        return await self._autosave.capture(base, insist=insist)
 
-    @contextlib.contextmanager
-    def _attending(self, cell: Cell) -> Iterator[None]:
+    # The lifecycle
+
+    async def suspend(self, *, insist: bool) -> None:
+        """Save it to the store, and give up its sandbox and slot. The pool runs one at a time.
+
+        A call that comes meanwhile keeps it awake. So does an error, and so do variables that
+        cannot be saved, unless the pool must `insist`.
+        """
+        assert self._record
+        if self.closed or self.lifecycle.asleep or (self.expiry.calls and not self._draining):
+            return
+        async with self._queue.turn():
+            await self.slot.live()
+            self.lifecycle.fire(Trigger.SUSPEND)
+            try:
+                state = await self._capture(insist=insist, born=self.expiry.born)
+                self.lifecycle.check_open()
+                await self._record.save(state)
+            except BaseException:
+                self._stay_awake()
+                raise
+        if self.expiry.calls and not self._draining:
+            self._stay_awake()
+        if self.lifecycle.state is not State.SUSPENDING:
+            if not self.closed:
+                self._record.mark_awake()
+            return
+        self.lifecycle.fire(Trigger.SAVED)
+        self.expiry.cancel()
+        self.slot.clear("asleep")
+        self._history = History()
+        self._owner.release_slot(self, "asleep")
+
+    def _stay_awake(self) -> None:
+        if self.lifecycle.state is State.SUSPENDING:
+            self.lifecycle.fire(Trigger.HAS_SANDBOX if self.slot.is_live else Trigger.NEEDS_SANDBOX)
+
+    async def resume(self, cell: Cell | None = None) -> None:
+        """If it is asleep, load it and wait for a slot. Halting `cell` ends the wait."""
+        if self.lifecycle.state is State.SUSPENDED and not (cell and cell.halted):
+            self.lifecycle.fire(Trigger.RESUME)
+            self._resuming = self._tasks.spawn(self._resume(), awaited=True)
+        if self.lifecycle.state is State.RESUMING and self._resuming:
+            waiter = cell or self.cell("", None)
+            self._waking_cells.update([cell] if cell and not cell.quiet else ())
+            try:
+                await waiter.wait_for(self._resuming)
+            finally:
+                self._waking_cells.discard(waiter)
+        self.lifecycle.check_open()
+
+    async def _resume(self) -> None:
+        assert self._record
         try:
-            yield
+            state = await self._record.load()
+            await self._owner.acquire_slot(self)
         except BaseException:
-            cell.abandon(self._seat)
+            if not self.closed:
+                self.lifecycle.fire(Trigger.RESUME_FAILED)
             raise
+        self.lifecycle.fire(Trigger.LOADED)
+        self._record.mark_awake()
+        age = time.time() - (state.born or math.inf) if state else 0
+        if state and age < (self.settings.max_lifetime or math.inf):
+            self.inherit(state)
+            self.expiry.start(state.born)
+        else:
+            self._record.delete()
+            self.slot.losses.add(Loss(Ended("stored_lifetime" if state else "dropped")))
+            self.expiry.start(time.time())
 
-    async def _operate(self, op: str, seconds: float, **arguments: object) -> dict[str, Any]:
-        """Run one of the guest's `operations` in the kernel."""
-        request = Message("kernelpool_request", {"op": op} | arguments)
-        for _ in range(2):  # if the kernel dies, its replacement answers
-            cell = Cell(request, seconds, quiet=True)
-            result = await self._request(cell)
-            if result.status == "timeout":
-                raise TimeoutError(errno.ETIMEDOUT, f"The kernel gave no answer in {seconds:g} s")
-            if cell.reply is not None:
-                return cell.reply
-        raise OSError(errno.EIO, f"The kernel died instead of answering. {result.notice}")
+    def drain(self) -> None:
+        """Interrupt the running cell, and refuse every call from now on: the pool is closing."""
+        self._draining = True
+        if self.running:
+            self.running.halt()
 
-    def _check_open(self) -> None:
-        if os.getpid() != self._pid:
-            raise Closed(FORKED, "forked")
-        if self._closed:
-            raise Closed(str(self._closed), self._closed.reason)
-
-    def _in_use(self) -> contextlib.AbstractContextManager[None]:
-        self._check_open()
-        check_loop(self._loop)
-        return self._expiry.held()
+    async def close(self) -> None:
+        if os.getpid() == self._pid and not self.closed:
+            check_loop(self._loop)
+            if deletion := self.end("closed"):
+                await asyncio.shield(deletion)
 
     def _on_expiry(self, reason: str) -> None:
         if reason == "idle":
-            self._landlord.lease_idle(self)
+            self._owner.session_idle(self)
         else:
-            self._end(reason)
+            self.end(reason)
 
-    def _end(self, reason: str) -> asyncio.Task[None] | None:
-        if self._closed:
+    def end(self, reason: str = "closed") -> asyncio.Task[None] | None:
+        """Close it at once. Returns the deletion of its stored state, if there is one."""
+        if self.closed:
             return None
-        settings = self._settings
-        story = {
-            "closed": "The session was closed.",
-            "idle": f"The session ended after {settings.idle_timeout or 0:g} s without use.",
-            "lifetime": f"The session reached its {settings.max_lifetime or 0:g} s lifetime.",
-            "pool_closed": "The pool was closed.",
-        }
-        self._closed = Closed(story[reason], reason)
-        self._expiry.cancel()
-        self._seat.close(self._closed)
-        return self._landlord.lease_ended(self, self._closed)
+        self.lifecycle.close(closed := Closed(notices.ending(reason, self.settings), reason))
+        if self._resuming:
+            self._resuming.cancel()
+        self.expiry.cancel()
+        self.slot.clear(reason)
+        self._owner.session_closed(self, closed)
+        for callback in self.on_close:
+            callback()
+        return self._record.delete() if self._record and reason != "pool_closed" else None

@@ -185,7 +185,7 @@ def _failure(error: BaseException) -> bytes:
     return json.dumps({"error": [type(error).__name__, base.__name__, message]}).encode()
 
 
-class ToolDesk:
+class ToolDispatcher:
     """Serves one lease's calls, from whichever sandbox it has, with the toolbox it has now."""
 
     def __init__(self) -> None:
@@ -200,7 +200,7 @@ class ToolDesk:
         except ValueError as error:
             await tunnel.write(_failure(error) + b"\n")
             return
-        # The stand-in sends nothing more, so input now means that the cell has stopped waiting.
+        # The cell sends nothing more, so input now means that it has stopped waiting.
         answering = asyncio.ensure_future(self._answer(request, tunnel))
         gone = asyncio.ensure_future(tunnel.read())
         try:

@@ -1,4 +1,4 @@
-"""The blocking face of the asyncio core. It is thread-safe, and works inside a running loop."""
+"""The public blocking API. It is thread-safe, and works inside a running loop."""
 
 from .pool import Pool
 from .session import Session

@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Coroutine
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from ..errors import Closed
-from ..session.session import FORKED
+from ..errors import Closed, check_process, pool_closed
+from ..relay import OnOutput, Running, Start, begin
+from ..result import Output
 
 T = TypeVar("T")
+
+
+def documented_as(twin: type) -> Callable[[type[T]], type[T]]:
+    """Gives a blocking class's methods the docstrings of its asyncio twin's."""
+
+    def decorate(cls: type[T]) -> type[T]:
+        for name, member in vars(cls).items():
+            if not name.startswith("_") and not member.__doc__:
+                member.__doc__ = (getattr(twin, name).__doc__ or "").replace("async with", "with")
+        return cls
+
+    return decorate
 
 
 class Portal:
@@ -37,11 +51,10 @@ class Portal:
         self._loop.close()
 
     def post(self, function: Callable[..., object], *arguments: object) -> None:
-        if os.getpid() != self._pid:
-            raise Closed(FORKED, "forked")
+        check_process(self._pid)
         with self._lock:
             if self._stopped:
-                raise Closed("The pool was closed.", "pool_closed")
+                raise pool_closed()
             self._loop.call_soon_threadsafe(function, *arguments)
 
     def call(
@@ -50,31 +63,45 @@ class Portal:
         undo: Callable[[T], object] | None = None,
     ) -> T:
         """Run a coroutine. Ctrl-C cancels it, or calls `undo` if it had already finished."""
-        if threading.current_thread() is self._thread:
-            raise RuntimeError("A blocking call on the pool's own thread would never return.")
-        finished: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
-        started: list[asyncio.Task[T]] = []
 
-        def start() -> None:
-            started.append(self._loop.create_task(work()))
-            started[0].add_done_callback(finished.put)
+        def start(_: object) -> Running[T]:
+            task = self._loop.create_task(work())
 
-        def cancel() -> None:
-            for task in started:
+            def abandon() -> None:
                 if not task.cancel() and not task.cancelled() and not task.exception() and undo:
                     undo(task.result())
 
-        try:
-            self.post(start)
-            task = finished.get()
-        except BaseException:
-            if self.usable:
-                self.post(cancel)
-            raise
-        return task.result()
+            return Running(task, abandon)
 
-    def lend(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
-        """Run a coroutine here, for a task of another loop."""
+        return self.relay(start, None)
+
+    def relay(self, start: Start[T], on_output: OnOutput | None) -> T:
+        """Start a call on the loop, and wait for it. `on_output` is called on this thread."""
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("A blocking call on the pool's own thread would never return.")
+        events: SimpleQueue[Output | asyncio.Task[T] | Exception] = SimpleQueue()
+        started: list[Running[T]] = []
+
+        def on_loop() -> None:
+            try:
+                started.append(begin(start, on_output, events.put))
+            except Exception as error:
+                events.put(error)
+
+        try:
+            self.post(on_loop)
+            while isinstance(event := events.get(), dict):
+                assert on_output is not None
+                on_output(event)
+        except BaseException:
+            with contextlib.suppress(Closed):
+                self.post(lambda: [running.abandon() for running in started])
+            raise
+        if isinstance(event, Exception):
+            raise event
+        return event.result()
+
+    def run_for_other_loop(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     def stop(self, last: Callable[[], Coroutine[Any, Any, None]], wait: bool = True) -> None:

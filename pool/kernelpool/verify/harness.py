@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 from ..result import Result
 from ..sync import Pool, Session
+from ..sync.pool import local_pool
+from ..sync.session import local_session
 from ..text import one_line
 from . import probes
 
@@ -58,9 +60,12 @@ class Harness:
 
     def __init__(self, pool: Pool, canary: str) -> None:
         self.pool = pool
-        self.canary = canary  # a variable of this process, since before the pool opened
-        self.engine, self.spec = pool._core._engine, pool._core._spec
-        self.settings, self.limits = pool._core._settings, self.spec.limits
+        self.canary = (
+            canary  # an environment variable of this process, since before the pool opened
+        )
+        local = local_pool(pool)
+        self.engine, self.spec = local.engine, local.spec
+        self.settings, self.limits = local.settings, self.spec.limits
         self.name = f"kp{secrets.token_hex(6)}"  # short enough to name a process
         self.folders = [folder.path for folder in self.spec.tmpfs]
         self.session = pool.lease()
@@ -76,7 +81,7 @@ class Harness:
     def run_fatal(self, code: str, timeout: float) -> Result:
         """Run a cell that should end its sandbox, and start no replacement."""
         with self.spares.pop() if self.spares else self.pool.lease() as session:
-            session._core._seat.carry_files = False
+            local_session(session)[0].slot.recovers = False
             return session.run(code, timeout=timeout)
 
     def can_spare(self, size: int) -> bool:

@@ -54,7 +54,7 @@ def memory(harness: Harness) -> Verdict:
     result = harness.run_fatal(_HOG.format(size=size), PROBE_SECONDS)
     if result.ok:
         return "open", f"a cell held {format_size(size)}; the limit is {format_size(limit)}"
-    at_the_limit, _ = notices.cause(Death("oom"), harness.limits, in_cell=True)
+    at_the_limit, _ = notices.death_of(Death("oom"), harness.limits)
     if result.status != "oom" or at_the_limit not in (result.notice or ""):
         raise failure(result)
     return "holds", f"a cell that went for {format_size(size)} ended as oom at {format_size(limit)}"

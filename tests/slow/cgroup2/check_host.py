@@ -59,7 +59,7 @@ def test_without_the_profile_dockers_own_applies_until_the_boot_service_loads_ou
     shell(f"apparmor_parser --remove {PROFILE}")
     try:
         pool = make_pool()
-        assert "is not loaded" in pool._core._engine.facts["apparmor"]
+        assert "is not loaded" in pool._core.engine.facts["apparmor"]
         assert pool.run(LABEL).value == "'docker-default (enforce)'"
     finally:
         shell("systemctl restart apparmor")

@@ -84,7 +84,7 @@ async def test_oom_that_takes_pid_1_is_an_oom(pool):
     backend = create_backend("kubernetes")
     hog = "rows = []\nwhile True: rows.append(b'x' * 10**7)"
     try:
-        await backend.open(replace(pool._core._spec, command=("python", "-c", hog)))
+        await backend.open(replace(pool._core.spec, command=("python", "-c", hog)))
         sandbox = await backend.start()
         assert await sandbox.read() == b""
         ending = await sandbox.destroy()

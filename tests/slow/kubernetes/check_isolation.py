@@ -63,7 +63,7 @@ async def test_unconfined_pod_waits_for_as_long_as_the_others_pull_the_image(poo
     source = "import signal\ndef left(): print('{\"seconds\": %d}' % signal.alarm(0), flush=True)"
     backend = create_backend("kubernetes")
     try:
-        await backend.open(pool._core._spec)
+        await backend.open(pool._core.spec)
         monkeypatch.setattr(bootstrap, "_source", lambda: source)
         pod = await backend._launch("unconfined", bootstrap.order("left"))
         assert await pod.answer() == {"seconds": 0}

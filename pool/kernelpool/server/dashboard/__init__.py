@@ -15,11 +15,11 @@ from ..frontend import Frontend, new_api, tenant_of
 from ..overview import describe_session, with_memory
 from ..problems import Json, Problem, as_json
 from ..service import Service
-from .history import STEP_SECONDS, STEPS, History
+from .history import STEP_SECONDS, STEPS, RecentEvents
 
 
 def frontend(service: Service) -> Frontend:
-    api, history, registry = new_api(), History(service), metrics.watch(service.pool)
+    api, history, registry = new_api(), RecentEvents(service), metrics.watch(service.pool)
 
     @api.get("/metrics")
     async def read_metrics(request: Request) -> Response:
@@ -34,7 +34,7 @@ def frontend(service: Service) -> Frontend:
         data = {
             "sessions": await with_memory(sessions, rows),
             "stats": asdict(await service.pool.stats()),
-            "stock": service.settings.warm,
+            "warm_size": service.settings.warm,
             "memory_limit": service.settings.limits.memory,
             "now": time.time(),
             "span": STEPS * STEP_SECONDS,

@@ -52,13 +52,13 @@ class Timeline:
         return points
 
 
-class History:
+class RecentEvents:
     def __init__(self, service: Service) -> None:
         self.cells, self.waits = Timeline(), Timeline()
         self.ends: dict[Tenant, deque[dict[str, Any]]]
         self.ends = {tenant: deque(maxlen=_ENDS) for tenant in service.tenants}
         self._service = service
-        service.pool._observe(self._record)
+        service.pool.observers.append(self._record)
 
     def _record(self, event: Event) -> None:
         if event.kind in ("cell", "lease"):

@@ -5,7 +5,7 @@ const MOST_SLOTS = 32;
 const REASONS = {
   oom: ["out of memory", "bad"],
   crashed: ["crashed", "bad"],
-  died_warm: ["died in stock", "bad"],
+  died_warm: ["died while warm", "bad"],
   timeout: ["timed out", "warn"],
   lifetime: ["reached its lifetime", "muted"],
   idle: ["idle too long", "muted"],
@@ -49,10 +49,10 @@ function drawSlots(id, full, coming, total) {
   $(id).replaceChildren(...slots);
 }
 
-function drawTiles({ stats, stock, memory_limit, cells }) {
+function drawTiles({ stats, warm_size, memory_limit, cells }) {
   $("engine").textContent = `${stats.backend} · ${mebibytes(memory_limit)} a sandbox`;
-  $("warm").textContent = `${stats.warm} of ${stock}`;
-  drawSlots("warm-slots", stats.warm, stats.starting, stock);
+  $("warm").textContent = `${stats.warm} of ${warm_size}`;
+  drawSlots("warm-slots", stats.warm, stats.starting, warm_size);
   $("warm-note").textContent = `${stats.starting} starting · ${number(stats.started)} started in all`;
   $("leased").textContent = `${stats.leased} of ${stats.max_sessions}`;
   drawSlots("leased-slots", stats.leased, 0, stats.max_sessions);

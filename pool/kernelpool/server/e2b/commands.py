@@ -15,7 +15,7 @@ from fastapi import APIRouter, Header, Request, Response
 from pydantic import BaseModel, Field
 
 from ...result import Output, Result
-from ...session.cell import Cell
+from ...session.execution.cell import Cell
 from ...spec import WORKSPACE
 from ...text import one_line
 from ...wire import to_json
@@ -103,8 +103,8 @@ class _Command:
         note = f"# Command: {one_line(argv[-1])}"  # for the session's notebook
         request = call_inside("run", argv, process.envs, folder, note=note)
         # "interrupt": a slow command should not cost the variables.
-        timeout = sandbox.session._settings.timeout
-        self._cell = Cell(request, timeout, on_output=self._on_output, on_timeout="interrupt")
+        timeout = sandbox.session.settings.timeout
+        self._cell = Cell(request, timeout, on_timeout="interrupt")
         sandbox.commands[self._pid] = (process.model_dump(exclude_defaults=True), self._cell)
         self._send({"event": {"start": {"pid": self._pid}}})
 
@@ -114,8 +114,8 @@ class _Command:
         try:
             async with sandbox.turn:
                 await sandbox.set_variables({})
-                result = await sandbox.session._request(self._cell)
-            sandbox.session._check_open()
+                result = await sandbox.session.request(self._cell, self._on_output)
+            sandbox.session.check_open()
             self._conclude(result, overdue=bool(clock and loop.time() >= clock.when()))
         except EXPECTED as error:
             problem = problem_of(error)
@@ -131,7 +131,7 @@ class _Command:
 
     def _conclude(self, result: Result, overdue: bool) -> None:
         if result.status == "timeout":
-            limit = self._sandbox.session._settings.timeout
+            limit = self._sandbox.session.settings.timeout
             message = f"The command reached the service's {limit:g} s limit (serve --timeout)"
             return self._fail("deadline_exceeded", message)
         if overdue and self._cell.halted:

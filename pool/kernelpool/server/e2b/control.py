@@ -48,14 +48,14 @@ class NewSandbox(Connect):
 
     def check(self, settings: Settings) -> None:
         if self.templateID not in TEMPLATES:
-            mend = "Leave it out, and choose the image with `kernelpool serve --image`."
-            raise unsupported(f"the template {self.templateID!r:.60}", mend)
+            advice = "Leave it out, and choose the image with `kernelpool serve --image`."
+            raise unsupported(f"the template {self.templateID!r:.60}", advice)
         for name in ("autoPause", "mcp", "network", "iam", "volumeMounts"):
             if getattr(self, name):
                 raise unsupported(f"the option {name}", "Leave it out.")
         if self.allow_internet_access is False and settings.allow_hosts:
-            mend = "Every sandbox here can reach its hosts; use a service that has none."
-            raise unsupported("allow_internet_access=False on a service with --allow-hosts", mend)
+            advice = "Every sandbox here can reach its hosts; use a service that has none."
+            raise unsupported("allow_internet_access=False on a service with --allow-hosts", advice)
         limits = settings.limits
         if self.cpuCount > math.ceil(limits.cpus) or self.memoryMB * MIB > limits.memory:
             raise Problem(
@@ -115,7 +115,7 @@ async def connect(request: Request, id: str, wanted: Connect | None = None) -> A
     sandbox, seconds = _find(request, id), (wanted or Connect()).timeout
     if seconds > (sandbox.ends - datetime.now(timezone.utc)).total_seconds():
         sandbox.end_in(seconds)
-    sandbox.session._expiry.touch()
+    sandbox.session.expiry.touch()
     return _with_tokens(request, sandbox)
 
 
@@ -123,7 +123,7 @@ async def connect(request: Request, id: str, wanted: Connect | None = None) -> A
 async def set_timeout(request: Request, id: str, wanted: Timeout) -> None:
     sandbox = _find(request, id)
     sandbox.end_in(wanted.timeout)
-    sandbox.session._expiry.touch()
+    sandbox.session.expiry.touch()
 
 
 @router.delete("/sandboxes/{id}", status_code=204)
@@ -148,7 +148,7 @@ def _with_tokens(request: Request, sandbox: Sandbox) -> dict[str, Any]:
 
 
 def _describe(sandbox: Sandbox) -> dict[str, Any]:
-    limits = sandbox.session._settings.limits
+    limits = sandbox.session.settings.limits
     return {
         "sandboxID": sandbox.id,
         "templateID": sandbox.template,
@@ -164,6 +164,6 @@ def _describe(sandbox: Sandbox) -> dict[str, Any]:
         "cpuCount": math.ceil(limits.cpus),
         "memoryMB": limits.memory // MIB,
         "diskSizeMB": limits.workspace // MIB,
-        "allowInternetAccess": bool(sandbox.session._settings.allow_hosts),
+        "allowInternetAccess": bool(sandbox.session.settings.allow_hosts),
         "metadata": sandbox.metadata,
     }

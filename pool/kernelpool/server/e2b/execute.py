@@ -50,8 +50,8 @@ async def execute(request: Request, wanted: Execution) -> Response:
     sandbox = addressed(request)
     check_code(wanted.code)
     if (wanted.language or "python").lower() != "python":
-        mend = "Code is Python here; for a shell, use commands.run."
-        raise unsupported(f"the language {wanted.language!r:.40}", mend)
+        advice = "Code is Python here; for a shell, use commands.run."
+        raise unsupported(f"the language {wanted.language!r:.40}", advice)
     if wanted.context_id not in (None, CONTEXT["id"]):
         raise _one_context()
     feed = Feed("application/x-ndjson")
@@ -73,8 +73,8 @@ async def change_contexts() -> None:
 
 
 def _one_context() -> Problem:
-    mend = "A sandbox has one; for another, or a fresh one, create another sandbox."
-    return unsupported("making, removing or restarting contexts", mend)
+    advice = "A sandbox has one; for another, or a fresh one, create another sandbox."
+    return unsupported("making, removing or restarting contexts", advice)
 
 
 async def _run(sandbox: Sandbox, wanted: Execution, send: Callable[[Line], None]) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 
-from ..v1.streams import Write, _Stream
+from ..v1.streams import StreamedResponse, Write
 
 
-class Feed(_Stream):
+class Feed(StreamedResponse):
     """The work never waits for the reader. What it puts here is bounded by a cell's caps."""
 
     def __init__(self, media_type: str) -> None:
@@ -21,7 +21,7 @@ class Feed(_Stream):
         if self._pieces:
             self._pieces.put_nowait(piece)
 
-    async def _pour(self, write: Write) -> None:
+    async def _write_body(self, write: Write) -> None:
         while self._pieces and (piece := await self._pieces.get()):
             await write(piece)
             await asyncio.sleep(0)  # a write to a fast client never waits, and others need a turn

@@ -17,15 +17,16 @@ from pydantic import BaseModel, Field
 from starlette.datastructures import UploadFile
 
 from ...kernel.paths import join, workspace_path
-from ...kernel.transfer import Entry, _os_error
+from ...kernel.transfer import Entry, os_error
 from ...kernel_image.guest.frames import CHUNK
-from ...session import AsyncSession
+from ...session import LocalSession
+from ...session.workspace.files import check_size, read_into
+from ...session.workspace.host_files import chunks_of
 from ...spec import WORKSPACE
+from ...tasks import write_in_thread
 from ...text import encodable
 from ..frontend import while_connected
 from ..problems import Problem
-from ..reading import read_into
-from ..v1.files import _chunks
 from ..v1.streams import Download
 from .sandboxes import addressed
 
@@ -38,11 +39,11 @@ _TYPES = {stat.S_IFDIR: "DIRECTORY", stat.S_IFREG: "FILE", stat.S_IFLNK: "SYMLIN
 _REASONS = {2: "No such file or directory", 39: "The destination is a folder that is not empty"}
 
 
-class Place(BaseModel):
+class Target(BaseModel):
     path: str = ""
 
 
-class Listing(Place):
+class Listing(Target):
     depth: Annotated[int, Field(ge=0)] = 1
 
 
@@ -69,7 +70,7 @@ async def read(request: Request, path: str) -> Response:
     session = addressed(request).session
     with contextlib.ExitStack() as stack:
         spool = stack.enter_context(tempfile.TemporaryFile())
-        await while_connected(request, read_into(spool, session, at_home(path)))
+        await while_connected(request, read_into(spool, session.workspace, at_home(path)))
         stack.pop_all()
     return Download(spool, posixpath.basename(path))
 
@@ -85,8 +86,7 @@ async def write(request: Request, path: str | None = None) -> Any:
             files = [(path or part.filename, part.file) for part in parts]
         else:
             spool: Any = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            async for chunk in request.stream():
-                spool.write(chunk)
+            await write_in_thread(request.stream(), spool)
             if request.headers.get("content-encoding") == "gzip":
                 packed, spool = spool, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                 await _unpack(packed, spool, session)
@@ -97,36 +97,38 @@ async def write(request: Request, path: str | None = None) -> Any:
             (Entry(_name(name or ""), stat.S_IFREG | 0o644, file.seek(0, 2)), file)
             for name, file in files
         ]
-        session.files._check_size("The upload", sum(entry.size for entry, _ in entries))
-        await session.files._transfer(lambda t: t.store((e, _chunks(f)) for e, f in entries))
+        check_size(session.workspace, "The upload", sum(entry.size for entry, _ in entries))
+        await session.workspace.transfer(lambda t: t.store((e, chunks_of(f)) for e, f in entries))
     return [
         {"name": posixpath.basename(entry.path), "path": _full(entry.path), "type": "file"}
         for entry, _ in entries
     ]
 
 
-async def _unpack(packed: IO[bytes], into: IO[bytes], session: AsyncSession) -> None:
+async def _unpack(packed: IO[bytes], into: IO[bytes], session: LocalSession) -> None:
     packed.seek(0)
     try:
         with gzip.GzipFile(fileobj=packed, mode="rb") as file:
             # On a thread: a body of empty members gives no chunk to pause at.
             while chunk := await asyncio.to_thread(file.read, CHUNK):
-                into.write(chunk)
-                session.files._check_size("What has been unpacked so far", into.tell())
+                await asyncio.to_thread(into.write, chunk)
+                check_size(session.workspace, "What has been unpacked so far", into.tell())
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise Problem(400, f"The body is not gzip: {error}") from None
 
 
 @router.post(f"{_RPC}/Stat")
-async def get_info(request: Request, place: Place) -> Any:
-    return {"entry": _describe(await _stat(addressed(request).session, _name(place.path)))}
+async def get_info(request: Request, target: Target) -> Any:
+    return {"entry": _describe(await _stat(addressed(request).session, _name(target.path)))}
 
 
 @router.post(f"{_RPC}/ListDir")
 async def list_folder(request: Request, wanted: Listing) -> Any:
     name, depth = _name(wanted.path), wanted.depth or 1
-    files = addressed(request).session.files
-    entries, skipped = await files._transfer(lambda transfer: transfer.list(name, deep=depth > 1))
+    workspace = addressed(request).session.workspace
+    entries, skipped = await workspace.transfer(
+        lambda transfer: transfer.list(name, deep=depth > 1)
+    )
     if entries and not entries[0].path:
         raise Problem(400, f"{_full(name)} is not a folder.")
     if skipped:
@@ -136,22 +138,22 @@ async def list_folder(request: Request, wanted: Listing) -> Any:
 
 
 @router.post(f"{_RPC}/MakeDir")
-async def make_folder(request: Request, place: Place) -> Any:
-    session, name = addressed(request).session, _name(place.path)
+async def make_folder(request: Request, target: Target) -> Any:
+    session, name = addressed(request).session, _name(target.path)
     with contextlib.suppress(FileNotFoundError):
         if (await _stat(session, name)).is_dir:
             raise Problem(409, "The folder is there already.")  # the SDK then returns False
     try:
-        await session.files._transfer(lambda t: t.store([(Entry(name, _FOLDER, 0), iter(()))]))
+        await session.workspace.transfer(lambda t: t.store([(Entry(name, _FOLDER, 0), None)]))
     except NotADirectoryError:
         raise Problem(400, f"A file is in the way of {_full(name)}.") from None
     return {"entry": _describe(await _stat(session, name))}
 
 
 @router.post(f"{_RPC}/Remove")
-async def remove(request: Request, place: Place) -> Any:
+async def remove(request: Request, target: Target) -> Any:
     with contextlib.suppress(FileNotFoundError):
-        await addressed(request).session.files.remove(at_home(place.path))
+        await addressed(request).session.files.remove(at_home(target.path))
     return {}
 
 
@@ -162,14 +164,14 @@ async def rename(request: Request, move: Move) -> Any:
     if code is None:
         raise Problem(400, "The kernel, which renames files, did not answer. Try again.")
     if code:
-        error = _os_error(code, _REASONS.get(code, "It cannot be moved there"), source)
+        error = os_error(code, _REASONS.get(code, "It cannot be moved there"), source)
         raise error if code == errno.ENOENT else Problem(400, str(error))
     return {"entry": _describe(await _stat(sandbox.session, destination))}
 
 
-async def _stat(session: AsyncSession, name: str) -> Entry:
+async def _stat(session: LocalSession, name: str) -> Entry:
     async def rows(path: str) -> list[Entry]:
-        return (await session.files._transfer(lambda t: t.list(path, deep=False)))[0]
+        return (await session.workspace.transfer(lambda t: t.list(path, deep=False)))[0]
 
     try:
         own = await rows(name)

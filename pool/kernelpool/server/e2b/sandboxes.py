@@ -15,12 +15,12 @@ from starlette.requests import HTTPConnection, Request
 
 from ...jupyter.executor import Executor
 from ...kernel import Message
-from ...pool.events import Event
-from ...session import AsyncSession
-from ...session.cell import Cell
+from ...session import LocalSession
+from ...session.execution.cell import Cell
 from ...tasks import Tasks
 from ..frontend import tenant_of
 from ..problems import Problem
+from ..registry import Registry
 from ..service import Service
 from ..tenant import Tenant
 from . import inside
@@ -41,9 +41,9 @@ Variables = dict[Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")], Text
 _SOURCE = inspect.getsource(inside)
 
 
-def unsupported(what: str, mend: str = "") -> Problem:
+def unsupported(what: str, advice: str = "") -> Problem:
     # Not 404, which the SDK would report as a missing sandbox.
-    return Problem(400, f"kernelpool does not support {what}. {mend}".strip())
+    return Problem(400, f"kernelpool does not support {what}. {advice}".strip())
 
 
 def call_inside(function: str, *arguments: object, note: str = "") -> Message:
@@ -65,7 +65,7 @@ def answer_of(cell: Cell) -> int | None:
 
 
 class Sandbox:
-    def __init__(self, tenant: Tenant, session: AsyncSession) -> None:
+    def __init__(self, tenant: Tenant, session: LocalSession) -> None:
         self.id = tenant.name_of(session)
         self.tenant = tenant
         self.session = session
@@ -79,12 +79,12 @@ class Sandbox:
         self.commands: dict[int, tuple[dict[str, Any], Cell]] = {}
         self.tasks = Tasks()
         self._timer: asyncio.TimerHandle | None = None
-        self._furnished: str | None = None  # the sandbox that has `envs`
+        self._has_envs: str | None = None  # the sandbox that has `envs`
 
     def end_in(self, seconds: float) -> None:
         self.stop_clock()
         self.ends = datetime.now(timezone.utc) + timedelta(seconds=seconds)
-        self._timer = asyncio.get_running_loop().call_later(seconds, self.session._end, "closed")
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.session.end)
 
     def stop_clock(self) -> None:
         if self._timer:
@@ -92,41 +92,41 @@ class Sandbox:
 
     async def ask(self, function: str, *arguments: object) -> int | None:
         cell = Cell(
-            call_inside(function, *arguments), self.session._settings.control_timeout, quiet=True
+            call_inside(function, *arguments), self.session.settings.control_timeout, quiet=True
         )
-        await self.session._request(cell)
+        await self.session.request(cell)
         return answer_of(cell)
 
     async def set_variables(self, for_one_cell: Mapping[str, str]) -> None:
         """The sandbox's own are set once in each replacement, so a cell may change them."""
         if not (self.envs or for_one_cell):
             return
-        kernel = await self.session._seat.live()
-        lasting = {} if self._furnished == kernel.id else self.envs
+        kernel = await self.session.kernel()
+        lasting = {} if self._has_envs == kernel.id else self.envs
         if lasting or for_one_cell:
             if await self.ask("set_variables", lasting, dict(for_one_cell)) is None:
                 raise Problem(409, "The kernel did not take the environment variables. Try again.")
-            self._furnished = kernel.id
+            self._has_envs = kernel.id
 
 
 class Sandboxes:
     def __init__(self, service: Service) -> None:
         self.service = service
-        self._live: dict[AsyncSession, Sandbox] = {}
+        self._live: Registry[Sandbox] = Registry()
         self._secret = secrets.token_bytes(32)
-        service.pool._observe(self._on_event)
 
     async def start(self, tenant: Tenant, seconds: float) -> Sandbox:
         session = await tenant.lease()
-        self._live[session] = sandbox = Sandbox(tenant, session)
+        sandbox = Sandbox(tenant, session)
         sandbox.end_in(seconds)
-        return sandbox
+        session.on_close.append(sandbox.stop_clock)
+        return self._live.add(tenant.id, sandbox.id, session, sandbox)
 
     def of(self, tenant: Tenant) -> list[Sandbox]:
-        return [sandbox for sandbox in self._live.values() if sandbox.tenant is tenant]
+        return self._live.of(tenant.id)
 
     def get(self, tenant: Tenant, id: str) -> Sandbox | None:
-        return next((sandbox for sandbox in self.of(tenant) if sandbox.id == id), None)
+        return self._live.get(tenant.id, id)
 
     def access_token(self, tenant: Tenant, id: str) -> str:
         """Derived, not kept: a sandbox that has ended must still answer that it has."""
@@ -142,10 +142,6 @@ class Sandboxes:
                 if hmac.compare_digest(expected.encode(), offered.encode()):
                     found = tenant
         return found
-
-    def _on_event(self, event: Event) -> None:
-        if event.kind == "lease_end" and event.session in self._live:
-            self._live.pop(event.session).stop_clock()
 
 
 def sandboxes_of(request: Request) -> Sandboxes:

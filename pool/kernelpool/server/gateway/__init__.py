@@ -12,7 +12,7 @@ from ..frontend import Frontend, new_api, tenant_of, while_connected
 from ..parsing import parse
 from ..problems import Json, Problem
 from ..service import Service
-from .channels import attend
+from .channels import serve_channels
 from .kernels import NAME, Kernels
 
 SPEC = {
@@ -34,7 +34,7 @@ class NewKernel(BaseModel):
 
 
 def frontend(service: Service) -> Frontend:
-    api, kernels = new_api(_render), Kernels(service)
+    api, kernels = new_api(_render), Kernels()
 
     @api.get("/api")
     async def about() -> Any:
@@ -79,7 +79,7 @@ def frontend(service: Service) -> Frontend:
 
     @api.websocket("/api/kernels/{id}/channels")
     async def channels(websocket: WebSocket, id: str) -> None:
-        await attend(websocket, kernels.find(tenant_of(websocket), id))
+        await serve_channels(websocket, kernels.find(tenant_of(websocket), id))
 
     return Frontend(app=api, paths=("/api",), token_query="token", render=_render)
 

@@ -14,22 +14,22 @@ from ...kernel.exchange import max_body
 from ...tasks import settled, within
 from ...text import strict
 from ..problems import RETRY_SOON, Problem
-from .kernels import Kernel
+from .kernels import GatewayKernel
 from .outbox import Outbox, frames_of
 
 MAX_CONNECTIONS = 16  # to one kernel
 FAREWELL_SECONDS = 2.0
 
 _GONE = (WebSocketDisconnect, RuntimeError, OSError)
-Farewell = tuple[int, str]  # a close frame's code and reason
+CloseFrame = tuple[int, str]  # a close frame's code and reason
 
 
-async def attend(websocket: WebSocket, kernel: Kernel) -> None:
+async def serve_channels(websocket: WebSocket, kernel: GatewayKernel) -> None:
     if len(kernel.outboxes) >= MAX_CONNECTIONS:
         message = f"This kernel has {MAX_CONNECTIONS} connections already. Close one."
         raise Problem(429, message, "limit_exceeded", RETRY_SOON)
     # All of one cell's output fits, so only a client that falls cells behind is dropped.
-    outbox = Outbox(max_body(kernel.bridge.session._settings.limits))
+    outbox = Outbox(max_body(kernel.bridge.session.settings.limits))
     kernel.outboxes.add(outbox)
     try:
         with contextlib.suppress(*_GONE):
@@ -44,7 +44,7 @@ async def attend(websocket: WebSocket, kernel: Kernel) -> None:
         outbox.discard()
 
 
-async def _relay(websocket: WebSocket, kernel: Kernel, outbox: Outbox) -> Farewell:
+async def _relay(websocket: WebSocket, kernel: GatewayKernel, outbox: Outbox) -> CloseFrame:
     reading = asyncio.create_task(_read(websocket, kernel, outbox))
     writing = asyncio.create_task(_write(websocket, outbox))
     ends: list[asyncio.Future[Any]] = [reading, writing, outbox.overflowed, kernel.bridge.closed]
@@ -69,7 +69,7 @@ async def _write(websocket: WebSocket, outbox: Outbox) -> None:
             await asyncio.sleep(0)  # a write to a fast client never waits, and others need a turn
 
 
-async def _read(websocket: WebSocket, kernel: Kernel, outbox: Outbox) -> Farewell:
+async def _read(websocket: WebSocket, kernel: GatewayKernel, outbox: Outbox) -> CloseFrame:
     def reply(packet: Packet) -> None:
         kernel.lines.flush()
         outbox.put(frames_of(packet))

@@ -7,20 +7,19 @@ import uuid
 from typing import Any
 
 from ...jupyter.bridge import Bridge, Packet
-from ...pool.events import Event
-from ...session import AsyncSession
+from ...session import LocalSession
 from ...tasks import Tasks
 from ..lines import WholeLines
 from ..problems import Problem
-from ..service import Service
+from ..registry import Registry
 from ..tenant import Tenant
 from .outbox import Outbox, frames_of, with_text
 
 NAME = "python3"
 
 
-class Kernel:
-    def __init__(self, tenant: Tenant, session: AsyncSession) -> None:
+class GatewayKernel:
+    def __init__(self, tenant: Tenant, session: LocalSession) -> None:
         self.id = str(uuid.uuid4())
         self.tenant = tenant
         self.outboxes: set[Outbox] = set()
@@ -57,32 +56,23 @@ class Kernel:
 
 
 class Kernels:
-    def __init__(self, service: Service) -> None:
-        self._by_id: dict[str, Kernel] = {}
-        self._by_session: dict[AsyncSession, Kernel] = {}
+    def __init__(self) -> None:
+        self._live: Registry[GatewayKernel] = Registry()
         self._tasks = Tasks()
-        service.pool._observe(self._on_event)
 
-    async def start(self, tenant: Tenant) -> Kernel:
+    async def start(self, tenant: Tenant) -> GatewayKernel:
         session = await tenant.lease()
-        kernel = Kernel(tenant, session)
-        self._by_id[kernel.id] = self._by_session[session] = kernel
-        return kernel
+        kernel = GatewayKernel(tenant, session)
+        session.on_close.append(lambda: self._tasks.spawn(kernel.bridge.close()))
+        return self._live.add(tenant.id, kernel.id, session, kernel)
 
-    def of(self, tenant: Tenant) -> list[Kernel]:
-        return [kernel for kernel in self._by_id.values() if kernel.tenant is tenant]
+    def of(self, tenant: Tenant) -> list[GatewayKernel]:
+        return self._live.of(tenant.id)
 
-    def find(self, tenant: Tenant, id: str) -> Kernel:
-        kernel = self._by_id.get(id)
-        if not kernel or kernel.tenant is not tenant:
+    def find(self, tenant: Tenant, id: str) -> GatewayKernel:
+        if not (kernel := self._live.get(tenant.id, id)):
             raise Problem(
                 404,
                 f"There is no kernel {id!r:.60}. It may have been idle too long; start another.",
             )
         return kernel
-
-    def _on_event(self, event: Event) -> None:
-        if event.kind == "lease_end" and event.session in self._by_session:
-            kernel = self._by_session.pop(event.session)
-            del self._by_id[kernel.id]
-            self._tasks.spawn(kernel.bridge.close())

@@ -18,7 +18,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ...config import check_key
-from ...session import AsyncSession
+from ...session import LocalSession
 from ...tasks import settled, within
 from ...text import one_line
 from ..frontend import MAX_BODY, Frontend, tenant_of
@@ -50,7 +50,7 @@ def frontend(service: Service) -> Frontend:
 class _Endpoint:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._of_connections: weakref.WeakSet[AsyncSession] = weakref.WeakSet()
+        self._of_connections: weakref.WeakSet[LocalSession] = weakref.WeakSet()
         server = new_server(service.pool, self._conversation)
         # A connection outlasts its sandbox, so that its next result can say what was lost.
         idle = max(2 * (service.settings.idle_timeout or DAY), 1800)
@@ -83,9 +83,9 @@ class _Endpoint:
         request = context.request
         assert isinstance(request, Request)
 
-        async def lease() -> AsyncSession:
+        async def lease() -> LocalSession:
             if name := request.query_params.get("session"):
-                return await tenant_of(request).reach(name)
+                return await tenant_of(request).find_or_lease(name)
             session = await tenant_of(request).lease(_connection_key(request))
             self._of_connections.add(session)
             return session

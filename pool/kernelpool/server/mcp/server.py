@@ -11,36 +11,36 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
 from ...errors import KernelPoolError
-from ...pool import AsyncPool
+from ...pool import LocalPool
 from ...pool.description import describe
-from ...session import AsyncSession
+from ...session import LocalSession
 from ...tasks import Tasks, settled
 from ...text import encodable
 from ..parsing import parse
 from .tools import TOOLS, RunPython, reply
 
 Context = ServerRequestContext[Any, Any]
-Conversation = Callable[[], Awaitable[AsyncSession]]
+Conversation = Callable[[], Awaitable[LocalSession]]
 
 DESCRIBE_SECONDS = 10.0  # clients give up on a server whose tools take 30 to 60 s to list
 
 
-def new_server(pool: AsyncPool, conversation_of: Callable[[Context], Conversation]) -> Server[Any]:
+def new_server(pool: LocalPool, conversation_of: Callable[[Context], Conversation]) -> Server[Any]:
     tasks = Tasks()
     describing: asyncio.Task[str] | None = None
 
     async def description() -> str:
         nonlocal describing
         if not describing or describing.done():
-            describing = tasks.spawn(pool.describe())
+            describing = tasks.spawn(pool.describe(), awaited=True)
         task = describing
         if await settled(task, DESCRIBE_SECONDS) and not (task.cancelled() or task.exception()):
             return task.result()
         # The image is still being built, or the engine is down, which a call will explain.
-        return describe(pool._settings, {})
+        return describe(pool.settings, {})
 
     async def list_tools(*_: object) -> types.ListToolsResult:
-        sandbox, reaches_out = await description(), bool(pool._settings.allow_hosts)
+        sandbox, reaches_out = await description(), bool(pool.settings.allow_hosts)
         return types.ListToolsResult(
             tools=[
                 tool.declare(name, sandbox, reaches_out)

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from mcp.server.stdio import stdio_server
 
 from ...errors import Closed, KernelPoolError
-from ...pool import AsyncPool
+from ...pool import LocalPool
 from .server import new_server
 
 
-async def serve(pool: AsyncPool, say: Callable[[str], None]) -> None:
+async def serve(pool: LocalPool, say: Callable[[str], None]) -> None:
     """Until the input ends. The pool opens meanwhile, as a first image build takes minutes."""
 
     async def open_pool() -> None:
         try:
-            await pool._open()
+            await pool.open()
         except Closed:
             pass
         except (KernelPoolError, OSError, ValueError) as error:

@@ -14,9 +14,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ...errors import LimitExceeded
 from ...limits import KIB, MIB, format_size
-from ...session import AsyncSession
+from ...session import LocalSession
+from ...session.workspace.files import read_into
 from ...text import count, encodable, one_line
-from ..reading import read_into
 
 MAX_TEXT = 48 * KIB
 MAX_BINARY = 3 * MIB  # as base64, still under the 5 MB that model APIs take for an image
@@ -66,15 +66,15 @@ class Tool(BaseModel):
             ),
         )
 
-    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+    async def perform(self, session: LocalSession) -> types.CallToolResult:
         raise NotImplementedError
 
 
 class RunPython(Tool):
     code: str = Field(description="Python. IPython's !commands and %magics work too.")
 
-    async def perform(self, session: AsyncSession) -> types.CallToolResult:
-        result = await session.run(self.code)
+    async def perform(self, session: LocalSession) -> types.CallToolResult:
+        result = await session.request(session.cell(self.code, None))
         images = [found for image in result.images if (found := _image(image.data))][:MAX_IMAGES]
         text = result.to_text()
         if missing := len(result.images) - len(images):
@@ -93,9 +93,9 @@ class ReadFile(Tool):
     path: Path
     encoding: Encoding = "utf-8"
 
-    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+    async def perform(self, session: LocalSession) -> types.CallToolResult:
         file = io.BytesIO()
-        size = await read_into(file, session, self.path, MAX_BINARY)
+        size = await read_into(file, session.workspace, self.path, MAX_BINARY)
         data, what = file.getvalue(), f"{one_line(self.path)} ({format_size(size)})"
         if self.encoding == "base64":
             if size > MAX_BINARY:
@@ -129,7 +129,7 @@ class WriteFile(Tool):
     content: str
     encoding: Encoding = "utf-8"
 
-    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+    async def perform(self, session: LocalSession) -> types.CallToolResult:
         data = self.content.encode()
         if self.encoding == "base64":
             try:
@@ -146,7 +146,7 @@ class ListFiles(Tool):
     read_only = True
     path: Path = "."
 
-    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+    async def perform(self, session: LocalSession) -> types.CallToolResult:
         files = await session.files.list(self.path)
         lines = [f"{encodable(f.path)} ({format_size(f.size)})" for f in files[:MAX_LISTED]]
         if len(files) > MAX_LISTED:
@@ -157,7 +157,7 @@ class ListFiles(Tool):
 class Reset(Tool):
     """Start again in a fresh sandbox. All variables, imports and files are deleted."""
 
-    async def perform(self, session: AsyncSession) -> types.CallToolResult:
+    async def perform(self, session: LocalSession) -> types.CallToolResult:
         await session.reset()
         return reply("The sandbox is fresh: no variables, imports or files.")
 

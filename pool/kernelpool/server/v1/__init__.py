@@ -11,7 +11,7 @@ from ...wire import SANDBOX_HEADER
 from ..frontend import MAX_BODY, Frontend, new_api
 from ..service import Service
 from . import cells, files, schemas, sessions, state
-from .desk import SESSION, Desk
+from .lookup import SESSION
 
 
 def api_of(service: Service) -> FastAPI:
@@ -20,10 +20,10 @@ def api_of(service: Service) -> FastAPI:
         summary="Warm, stateful, isolated Python kernels for AI agents.",
         version=version("kernelpool"),
         openapi_url="/openapi.json",
-        responses=schemas.REFUSALS,
+        responses=schemas.ERRORS,
         generate_unique_id_function=lambda route: route.name,
     )
-    api.state.desk = Desk(service)
+    api.state.service = service
     for module in (cells, sessions, files, state):
         api.include_router(module.router, prefix="/v1")
     schemas.declare_token(api)

@@ -5,18 +5,22 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from ...config import check_code
+from ...relay import relay
 from ...result import Result
-from ...session import AsyncSession
+from ...session import LocalSession
+from ...session.execution.cell import Cell as Execution
 from ..frontend import tenant_of, while_connected
 from ..problems import Json
 from . import schemas
-from .desk import desk_of, find
+from .lookup import describe, find
 from .schemas import Cell, Key
 from .streams import Emit, Events, wants_events
 
 router = APIRouter(tags=["cells"])
 
-_RESULT = schemas.gives(schemas.Result, "each `output`, then `session` and `result`, or `error`.")
+_RESULT = schemas.reply_of(
+    schemas.Result, "each `output`, then `session` and `result`, or `error`."
+)
 
 
 @router.post("/sessions/{key}/run", responses=_RESULT)
@@ -26,9 +30,12 @@ async def run(request: Request, key: Key, cell: Cell) -> Response:
 
     async def work() -> Response:
         session = await find(request, key, create=True)
-        if wants_events(request):
-            return Events(lambda emit: _stream(request, session, cell, emit))
-        return Json(_body(await session.run(cell.code, timeout=cell.timeout)))
+        execution = session.cell(cell.code, cell.timeout)
+        if not wants_events(request):
+            return Json(_body(await session.request(execution)))
+        with session.in_use():
+            await session.resume(execution)  # a full pool is a 429, and not an event
+        return Events(lambda emit: _stream(request, session, execution, emit))
 
     return await while_connected(request, work())
 
@@ -38,13 +45,13 @@ async def run_once(request: Request, cell: Cell) -> Response:
     """Run one cell in a sandbox of its own."""
     leasing = tenant_of(request).lease_for_one(cell.code, cell.timeout)
     session = await while_connected(request, leasing)
+    execution = session.cell(cell.code, cell.timeout)
     if wants_events(request):
-        return Events(
-            lambda emit: _stream(request, session, cell, emit), lambda: session._end("closed")
-        )
-    async with session:
-        result = await while_connected(request, session.run(cell.code, timeout=cell.timeout))
-    return Json(_body(result))
+        return Events(lambda emit: _stream(request, session, execution, emit), session.end)
+    try:
+        return Json(_body(await while_connected(request, session.request(execution))))
+    finally:
+        session.end()
 
 
 @router.post("/sessions/{key}/interrupt", status_code=204)
@@ -53,12 +60,9 @@ async def interrupt(request: Request, key: Key) -> None:
     await (await find(request, key)).interrupt()
 
 
-async def _stream(request: Request, session: AsyncSession, cell: Cell, emit: Emit) -> None:
-    # Outputs queue in the session, within its caps, so a slow reader delays no deadline.
-    result = await session.run(
-        cell.code, timeout=cell.timeout, on_output=lambda output: emit("output", output)
-    )
-    await emit("session", desk_of(request).describe(request, session))
+async def _stream(request: Request, session: LocalSession, cell: Execution, emit: Emit) -> None:
+    result = await relay(lambda sink: session.submit(cell, sink), lambda item: emit("output", item))
+    await emit("session", describe(request, session))
     await emit("result", _body(result))
 
 

@@ -3,20 +3,20 @@ slow client never runs down the deadline of a transfer with the sandbox."""
 
 import stat
 import tempfile
-from collections.abc import Iterator
-from typing import IO, Annotated
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
 from ...kernel.paths import join, workspace_path
 from ...kernel.transfer import Entry
-from ...kernel_image.guest.frames import CHUNK
+from ...session.workspace.files import read_into
+from ...session.workspace.host_files import chunks_of
+from ...tasks import write_in_thread
 from ...wire import from_segment
 from ..frontend import while_connected
 from ..problems import Json, Problem
-from ..reading import read_into
 from . import schemas
-from .desk import find
+from .lookup import find
 from .schemas import FilePath, Key
 from .streams import Download
 
@@ -25,7 +25,7 @@ router = APIRouter(tags=["files"])
 _ONE = "/sessions/{key}/files/{path:path}"
 
 
-@router.get("/sessions/{key}/files", responses=schemas.gives(schemas.Listing))
+@router.get("/sessions/{key}/files", responses=schemas.reply_of(schemas.Listing))
 async def list_files(
     request: Request,
     key: Key,
@@ -37,8 +37,10 @@ async def list_files(
         pairs = (pair.partition(b"=") for pair in request.scope["query_string"].split(b"&"))
         raw = {name: value for name, _, value in pairs}.get(b"path", b"")
         path = from_segment(raw.decode("latin-1").replace("+", " "))
-    name, files = workspace_path(path), (await find(request, key)).files
-    entries, skipped = await files._transfer(lambda transfer: transfer.list(name, deep=recursive))
+    name, workspace = workspace_path(path), (await find(request, key)).workspace
+    entries, skipped = await workspace.transfer(
+        lambda transfer: transfer.list(name, deep=recursive)
+    )
     rows = [
         {
             "path": join(name, entry.path),
@@ -56,7 +58,7 @@ async def read_file(request: Request, key: Key, path: FilePath) -> Response:
     name, session = workspace_path(from_segment(path)), await find(request, key)
     spool = tempfile.TemporaryFile()  # noqa: SIM115
     try:
-        await while_connected(request, read_into(spool, session, name))
+        await while_connected(request, read_into(spool, session.workspace, name))
     except BaseException:
         spool.close()
         raise
@@ -74,20 +76,13 @@ async def write_file(
         raise Problem(415, "Send the file's own bytes, as `curl -T FILE` does, and not a form.")
     mode = stat.S_IFDIR | 0o755 if folder else stat.S_IFREG | (0o755 if executable else 0o644)
     with tempfile.TemporaryFile() as spool:
-        async for chunk in request.stream():
-            spool.write(chunk)
+        await write_in_thread(request.stream(), spool)
         entry = Entry(name, mode, spool.tell())
-        files = (await while_connected(request, find(request, key, create=True))).files
-        await files._transfer(lambda transfer: transfer.store([(entry, _chunks(spool))]))
+        workspace = (await while_connected(request, find(request, key, create=True))).workspace
+        await workspace.transfer(lambda transfer: transfer.store([(entry, chunks_of(spool))]))
 
 
 @router.delete(_ONE, status_code=204)
 async def remove_file(request: Request, key: Key, path: FilePath) -> None:
     """Remove a file, or a folder with all that it holds."""
     await (await find(request, key)).files.remove(from_segment(path))
-
-
-def _chunks(file: IO[bytes]) -> Iterator[bytes]:
-    file.seek(0)
-    while chunk := file.read(CHUNK):
-        yield chunk

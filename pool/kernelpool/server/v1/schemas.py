@@ -111,7 +111,7 @@ class Refusal(BaseModel):
 
 Replies = dict[int | str, dict[str, Any]]
 
-REFUSALS: Replies = {
+ERRORS: Replies = {
     "4XX": {"model": Refusal, "description": "A fault of the request; 429 is a full pool."},
     "5XX": {"model": Refusal, "description": "The engine or the sandbox gave no answer."},
 }
@@ -120,7 +120,7 @@ UPLOAD = {"requestBody": {"content": _BINARY}}
 DOWNLOAD: Replies = {200: {"description": "A download.", "content": _BINARY}}
 
 
-def gives(model: type[BaseModel], events: str | None = None) -> Replies:
+def reply_of(model: type[BaseModel], events: str | None = None) -> Replies:
     """Documents a reply, without the cost of checking each one."""
     if events is None:
         return {200: {"model": model}}

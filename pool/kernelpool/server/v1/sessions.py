@@ -1,78 +1,80 @@
 """The pool, and the start and end of sessions."""
 
+import asyncio
 from collections.abc import Coroutine
 from dataclasses import asdict
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ...session import AsyncSession
+from ...session import LocalSession
 from ..frontend import tenant_of, while_connected
 from ..overview import with_memory
 from ..problems import Json
-from . import schemas
-from .desk import desk_of, find
+from . import lookup, schemas
+from .lookup import find, service_of
 from .schemas import Key, NewSession
 from .streams import Emit, Events, wants_events
 
 router = APIRouter(tags=["sessions"])
 
-NEW_SESSION = schemas.gives(
+NEW_SESSION = schemas.reply_of(
     schemas.Session,
     "`session`. One with no key then ends when the client hangs up, and the stream when it ends.",
 )
 
 
-async def hand_over(request: Request, leasing: Coroutine[Any, Any, AsyncSession]) -> Response:
-    desk, session = desk_of(request), await while_connected(request, leasing)
+async def reply_with_session(
+    request: Request, leasing: Coroutine[Any, Any, LocalSession]
+) -> Response:
+    session = await while_connected(request, leasing)
     if not wants_events(request):
-        return Json(desk.describe(request, session))
+        return Json(lookup.describe(request, session))
 
     async def tell(emit: Emit) -> None:
-        await emit("session", desk.describe(request, session))
-        if session.key is None:
-            await desk.end_of(session)
+        await emit("session", lookup.describe(request, session))
+        if session.key is None and not session.closed:
+            session.on_close.append((closed := asyncio.Event()).set)
+            await closed.wait()
 
-    return Events(tell, lambda: session._end("closed") if session.key is None else None)
+    return Events(tell, lambda: session.end() if session.key is None else None)
 
 
 @router.post("/sessions", responses=NEW_SESSION)
 async def lease(request: Request, new: NewSession | None = None) -> Response:
     """The key's session if it has one, else a new one, after a wait if the pool is full."""
-    return await hand_over(request, tenant_of(request).lease(new.key if new else None))
+    return await reply_with_session(request, tenant_of(request).lease(new.key if new else None))
 
 
-@router.get("/sessions", responses=schemas.gives(schemas.Sessions))
+@router.get("/sessions", responses=schemas.reply_of(schemas.Sessions))
 async def list_sessions(request: Request, memory: bool = False) -> Response:
     """This token's live sessions. `memory` asks each sandbox how much it holds."""
     sessions = await tenant_of(request).sessions()
-    rows = [desk_of(request).describe(request, session) for session in sessions]
+    rows = [lookup.describe(request, session) for session in sessions]
     return Json({"sessions": await with_memory(sessions, rows) if memory else rows})
 
 
-@router.get("/sessions/{key}", responses=schemas.gives(schemas.Session))
+@router.get("/sessions/{key}", responses=schemas.reply_of(schemas.Session))
 async def get_session(request: Request, key: Key) -> Response:
     """The key's session, awake or asleep. This never makes one."""
-    return Json(desk_of(request).describe(request, await find(request, key)))
+    return Json(lookup.describe(request, await find(request, key)))
 
 
 @router.delete("/sessions/{key}", status_code=204)
 async def close(request: Request, key: Key) -> None:
     """End the session, and delete what is stored of it."""
-    session = await find(request, key)
-    await session.close()
-    desk_of(request).note_end(session)  # the pool tells of no end of one that was asleep
+    await (await find(request, key)).close()
 
 
-@router.get("/pool", responses=schemas.gives(schemas.Pool))
+@router.get("/pool", responses=schemas.reply_of(schemas.Pool))
 async def get_pool(request: Request) -> Response:
     """The whole pool's counts, and each sandbox's limits."""
-    service = desk_of(request).service
+    service = service_of(request)
     stats = await service.pool.stats()
     return Json({"stats": asdict(stats), "limits": asdict(service.settings.limits)})
 
 
-@router.get("/describe", responses=schemas.gives(schemas.Description))
+@router.get("/describe", responses=schemas.reply_of(schemas.Description))
 async def describe(request: Request) -> Response:
     """What a model should know of the sandbox: limits, packages, and what persists."""
-    return Json({"text": await while_connected(request, desk_of(request).service.pool.describe())})
+    return Json({"text": await while_connected(request, service_of(request).pool.describe())})

@@ -9,12 +9,13 @@ from fastapi import APIRouter, Request, Response
 
 from ...config import check_key
 from ...session import Checkpoint
+from ...tasks import write_in_thread
 from ..frontend import tenant_of, while_connected
 from ..problems import Json
 from . import schemas
-from .desk import find
+from .lookup import find
 from .schemas import Key, NewSession
-from .sessions import NEW_SESSION, hand_over
+from .sessions import NEW_SESSION, reply_with_session
 from .streams import Download, attachment
 
 router = APIRouter(tags=["state"])
@@ -26,7 +27,7 @@ async def reset(request: Request, key: Key) -> None:
     await while_connected(request, (await find(request, key)).reset())
 
 
-@router.get("/sessions/{key}/variables", responses=schemas.gives(schemas.Variables))
+@router.get("/sessions/{key}/variables", responses=schemas.reply_of(schemas.Variables))
 async def variables(request: Request, key: Key) -> Response:
     """The names that cells have bound, each with a short summary."""
     found = await while_connected(request, (await find(request, key)).variables())
@@ -44,7 +45,9 @@ async def notebook(request: Request, key: Key) -> Response:
 async def fork(request: Request, key: Key, new: NewSession | None = None) -> Response:
     """A new session with a copy of this one's variables and files."""
     session = await find(request, key)
-    return await hand_over(request, tenant_of(request).fork(session, new.key if new else None))
+    return await reply_with_session(
+        request, tenant_of(request).fork(session, new.key if new else None)
+    )
 
 
 @router.get("/sessions/{key}/checkpoint", responses=schemas.DOWNLOAD, response_class=Response)
@@ -65,11 +68,10 @@ async def restore(request: Request, key: str | None = None) -> Response:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "body")
         with path.open("wb") as file:
-            async for chunk in request.stream():
-                file.write(chunk)
+            await write_in_thread(request.stream(), file)
         try:
             loaded = await asyncio.to_thread(Checkpoint.load, path)
         except ValueError as error:
             cause = str(error).replace(str(path), "The body").partition(" The file was left")[0]
             raise ValueError(cause) from None
-    return await hand_over(request, tenant_of(request).lease(key, loaded))
+    return await reply_with_session(request, tenant_of(request).lease(key, loaded))

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...kernel_image.guest.frames import CHUNK
+from ...session.workspace.host_files import chunks_of
 from ...wire import BYTES, EVENTS, to_json, to_segment
 from ..frontend import while_connected
 from ..problems import EXPECTED, problem_of
@@ -27,7 +27,7 @@ def wants_events(request: Request) -> bool:
     return EVENTS in request.headers.get("accept", "")
 
 
-class _Stream(Response):
+class StreamedResponse(Response):
     """Unlike Starlette's, it cancels once, as the core expects, and it always cleans up."""
 
     def __init__(self, headers: dict[str, str], cleanup: Callable[[], object]) -> None:
@@ -35,7 +35,7 @@ class _Stream(Response):
         self.init_headers(headers)
         self._cleanup = cleanup
 
-    async def _pour(self, write: Write) -> None:
+    async def _write_body(self, write: Write) -> None:
         raise NotImplementedError
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,13 +45,13 @@ class _Stream(Response):
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             with contextlib.suppress(ClientDisconnect):
-                await while_connected(Request(scope, receive), self._pour(write))
+                await while_connected(Request(scope, receive), self._write_body(write))
         finally:
             self._cleanup()
         await send({"type": "http.response.body"})
 
 
-class Events(_Stream):
+class Events(StreamedResponse):
     """What `tell` emits. If it raises, the last event is `error`."""
 
     media_type = EVENTS
@@ -64,7 +64,7 @@ class Events(_Stream):
         super().__init__({"X-Accel-Buffering": "no"}, cleanup)
         self._tell = tell
 
-    async def _pour(self, write: Write) -> None:
+    async def _write_body(self, write: Write) -> None:
         async def emit(event: str, data: object) -> None:
             await write(b"event: %b\ndata: %b\n\n" % (event.encode(), to_json(data)))
 
@@ -82,7 +82,7 @@ class Events(_Stream):
             pinging.cancel()
 
 
-class Download(_Stream):
+class Download(StreamedResponse):
     """An open file, which it closes. No browser shows it as a page, whatever its name."""
 
     media_type = BYTES
@@ -92,11 +92,9 @@ class Download(_Stream):
         super().__init__({"Content-Length": str(size), **attachment(name)}, file.close)
         self._file = file
 
-    async def _pour(self, write: Write) -> None:
-        self._file.seek(0)
-        while chunk := self._file.read(CHUNK):
+    async def _write_body(self, write: Write) -> None:
+        async for chunk in chunks_of(self._file):
             await write(chunk)
-            await asyncio.sleep(0)  # a write to a fast client never waits, and others need a turn
 
 
 def attachment(name: str) -> dict[str, str]:

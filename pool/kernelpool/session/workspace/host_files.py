@@ -7,18 +7,19 @@ import errno
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
-from ..errors import LimitExceeded
-from ..kernel.paths import join, workspace_path
-from ..kernel.transfer import Entry
-from ..kernel_image.guest.frames import CHUNK
-from ..limits import MAX_FILES
+from ...errors import LimitExceeded
+from ...kernel.paths import join, workspace_path
+from ...kernel.transfer import Entry
+from ...kernel_image.guest.frames import CHUNK
+from ...limits import MAX_FILES
+from ...tasks import in_thread
 
 
-def survey(source: Path, target: str) -> list[tuple[Entry, Path]]:
+def plan_upload(source: Path, target: str) -> list[tuple[Entry, Path]]:
     """What an upload would send. In a folder it follows no link: that could lead to a secret."""
     found: list[tuple[Entry, Path]] = []
     pending = [(source, target, source.stat())]
@@ -41,13 +42,19 @@ def survey(source: Path, target: str) -> list[tuple[Entry, Path]]:
     return found
 
 
-def chunks_of(path: Path) -> Iterator[bytes]:
-    with path.open("rb", buffering=0) as file:
-        while chunk := file.read(CHUNK):
+async def chunks_of(file: IO[bytes]) -> AsyncIterator[bytes]:
+    file.seek(0)
+    while chunk := await in_thread(lambda: file.read(CHUNK)):
+        yield chunk
+
+
+async def chunks_at(path: Path) -> AsyncIterator[bytes]:
+    with await in_thread(lambda: path.open("rb", buffering=0)) as file:
+        async for chunk in chunks_of(file):
             yield chunk
 
 
-class Landing:
+class DownloadWriter:
     """Writes a download under one path. A file appears whole or not at all, never executable."""
 
     def __init__(self, root: Path) -> None:

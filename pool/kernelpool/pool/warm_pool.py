@@ -9,7 +9,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ..errors import BackendError, Closed, KernelPoolError
+import tenacity
+
+from ..errors import BackendError, KernelPoolError, pool_closed
 from ..kernel import Death, Kernel
 from ..tasks import Tasks, log, resolve, settled
 from .events import Event, Observers
@@ -17,20 +19,22 @@ from .events import Event, Observers
 REFILL_DELAY = 0.05  # the new lease's first cell goes before the work of replacing its sandbox
 FIRST_BACKOFF = 0.2
 LONGEST_BACKOFF = 5.0
+ATTEMPTS = 3
+RETRY_WINDOW = 10.0  # a start that fails slowly is tried only once more
 
 
-class Stock:
+class WarmPool:
     """A caller waits for the next sandbox that is ready, not for a start of its own."""
 
     def __init__(
         self,
         start: Callable[[], Coroutine[Any, Any, Kernel]],
-        warm: int,
+        size: int,
         cpus: int,
         tasks: Tasks,
         observers: Observers | None = None,
     ) -> None:
-        self.warm = warm
+        self.size = size
         self.ready: deque[Kernel] = deque()
         self.starting: set[asyncio.Task[Kernel]] = set()
         self.needed = asyncio.Event()  # set while somebody waits for a sandbox
@@ -50,6 +54,7 @@ class Stock:
         self._refill: asyncio.TimerHandle | None = None
         self._backoff: asyncio.TimerHandle | None = None
         self._backoff_seconds = 0.0
+        self._outages = 0
         self._closed = False
 
     async def take(self, urgent: bool = False) -> Kernel:
@@ -65,20 +70,20 @@ class Stock:
                 self._urgent -= self._waiters.index(waiter) < self._urgent
                 self._waiters.remove(waiter)
             elif not isinstance(kernel := waiter.result(), KernelPoolError):
-                self._shelve(kernel)  # it has run no user code, so it can go back
+                self._add(kernel)  # it has run no user code, so it can go back
             raise
         if isinstance(outcome := waiter.result(), KernelPoolError):
             raise copy.copy(outcome) from outcome.__cause__  # many callers may get the same one
         return outcome
 
     async def wait_for(self, count: int) -> None:
-        """Until `count` are ready. A failed start meanwhile is raised."""
-        failures = self.failures
+        """Until `count` are ready. A start that fails for good meanwhile is raised."""
+        outages = self._outages
         self._balance()
         while len(self.ready) < count:
             if self._closed:
-                raise _closed()
-            if self.failures > failures and self.last_failure:
+                raise pool_closed()
+            if self._outages > outages and self.last_failure:
                 raise self.last_failure
             await settled(self._changed, None)
 
@@ -110,24 +115,57 @@ class Stock:
                 self.retire(kernel, "died_warm")
         if self._closed:
             while self._waiters:
-                self._serve(_closed())
+                self._serve(pool_closed())
         elif self._backoff and self.last_failure:
             while len(self._waiters) > len(self.starting):
                 self._urgent = min(self._urgent, len(self._waiters) - 1)
                 self._waiters.pop().set_result(self.last_failure)
         else:
-            missing = 0 if self._refill else self.warm - len(self.ready)
+            missing = 0 if self._refill else self.size - len(self.ready)
             wanted = max(
                 min(len(self._waiters), self._most_for_waiters),
                 min(len(self._waiters) + missing, self._most_for_refill),
             )
             while len(self.starting) < wanted:
-                task = self._tasks.spawn(self._start())
+                task = self._tasks.spawn(self._start_with_retries(), awaited=True)
                 task.add_done_callback(self._on_started)
                 self.starting.add(task)
         (self.needed.set if self._waiters else self.needed.clear)()
         resolve(self._changed, None)
         self._changed = self._loop.create_future()
+
+    async def _start_with_retries(self) -> Kernel:
+        """One failure fails no waiter. The first sandbox gets no retry: it tests the settings."""
+        slow = tenacity.stop_after_attempt(2) & tenacity.stop_after_delay(RETRY_WINDOW)
+        retrying = tenacity.AsyncRetrying(
+            stop=tenacity.stop_after_attempt(ATTEMPTS if self.started else 1) | slow,
+            wait=tenacity.wait_random_exponential(FIRST_BACKOFF / 2),
+            retry=tenacity.retry_if_exception_type(Exception),
+            sleep=asyncio.sleep,
+            reraise=True,
+        )
+        return await retrying(self._start_once)
+
+    async def _start_once(self) -> Kernel:
+        try:
+            kernel = await self._start()
+        except BackendError as error:
+            raise self._count_failure(error) from error.__cause__
+        except Exception as error:
+            raise self._count_failure(
+                BackendError(f"A sandbox could not start: {error!r}")
+            ) from error
+        if not kernel.alive:
+            self.retire(kernel, "died_warm")
+            message = "A sandbox died as soon as it was ready. Check `setup`."
+            raise self._count_failure(BackendError(message))
+        return kernel
+
+    def _count_failure(self, error: BackendError) -> BackendError:
+        self.failures += 1
+        self.last_failure = error
+        log.info("a sandbox could not start: %s", error)
+        return error
 
     def _serve(self, outcome: Kernel | KernelPoolError) -> None:
         self._urgent = max(self._urgent - 1, 0)
@@ -137,21 +175,20 @@ class Stock:
         self.starting.discard(task)
         if task.cancelled():
             return
-        if error := task.exception():
-            self._on_failure(error)
+        if task.exception():
+            self._back_off()
             return
         self.started += 1
         self._backoff_seconds = 0.0
         self._end_backoff(balance=False)
-        self._shelve(task.result())
+        self._add(task.result())
 
-    def _shelve(self, kernel: Kernel) -> None:
+    def _add(self, kernel: Kernel) -> None:
         if self._closed:
             self.retire(kernel, "pool_closed")
         elif not kernel.alive:
             self.retire(kernel, "died_warm")
-            self._on_failure(BackendError("A sandbox died as soon as it was ready. Check `setup`."))
-        elif len(self.ready) >= self.warm and not self._waiters:
+        elif len(self.ready) >= self.size and not self._waiters:
             self.retire(kernel, "unused")
         else:
             kernel.on_death = self._on_warm_death
@@ -163,13 +200,9 @@ class Stock:
         self.retire(kernel, "died_warm")
         self._pause_refill(FIRST_BACKOFF)
 
-    def _on_failure(self, error: BaseException) -> None:
-        if not isinstance(error, BackendError):
-            cause, error = error, BackendError(f"A sandbox could not start: {error!r}")
-            error.__cause__ = cause
-        self.failures += 1
-        self.last_failure = error
-        log.info("a sandbox could not start: %s", error)
+    def _back_off(self) -> None:
+        """The engine is down. Until the next try, callers fail at once."""
+        self._outages += 1
         self._end_backoff(balance=False)
         self._backoff_seconds = min(self._backoff_seconds * 2 or FIRST_BACKOFF, LONGEST_BACKOFF)
         if not self._closed:
@@ -191,7 +224,3 @@ class Stock:
     def _resume_refill(self) -> None:
         self._refill = None
         self._balance()
-
-
-def _closed() -> Closed:
-    return Closed("The pool was closed.", "pool_closed")

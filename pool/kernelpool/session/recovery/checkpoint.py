@@ -15,15 +15,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..config import HostPath
-from ..kernel.paths import is_relative_path
-from ..kernel.transfer import Entry
-from ..kernel_image.guest.frames import CHUNK
-from ..limits import MIB
-from ..text import one_line, strict
-from .blob import Blob, Span
-from .history import MAX_BYTES, Past
-from .spool import Held
+from ...config import HostPath
+from ...kernel.paths import is_relative_path
+from ...kernel.transfer import Entry
+from ...kernel_image.guest.frames import CHUNK
+from ...limits import MIB
+from ...text import one_line, strict
+from ..blob import Blob, Span
+from ..history import MAX_BYTES, PastCell
+from ..workspace.copy import CopiedFiles
 
 VERSION = 1
 PARTIAL_PREFIX = ".kernelpool-"
@@ -34,13 +34,13 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 @dataclass(frozen=True)
-class State:
+class SavedState:
     """All that is needed to go on with a conversation in a fresh sandbox."""
 
     image: str
     variables: Span | None = None
-    files: Held = field(default_factory=dict)
-    history: list[Past] = field(default_factory=list)
+    files: CopiedFiles = field(default_factory=dict)
+    history: list[PastCell] = field(default_factory=list)
     notice: str = ""  # what was already missing when it was taken
     lost: tuple[str, ...] = ()  # "state" and "workspace", if that notice says they were lost
     born: float | None = None  # when a stored lease began, by the wall clock
@@ -52,7 +52,7 @@ class Checkpoint:
     Restoring one runs code from it, in a sandbox only. The host never unpickles it.
     """
 
-    def __init__(self, _state: State) -> None:
+    def __init__(self, _state: SavedState) -> None:
         self._state = _state
 
     def __repr__(self) -> str:
@@ -73,7 +73,16 @@ class Checkpoint:
         return cls(read(Path(path).expanduser()))
 
 
-def _pieces(state: State) -> Iterator[bytes]:
+def state_of(checkpoint: object) -> SavedState | None:
+    """What a caller's `restore=` holds."""
+    if checkpoint is None:
+        return None
+    if not isinstance(checkpoint, Checkpoint):
+        raise TypeError("restore takes a Checkpoint. For a file, use Checkpoint.load(path).")
+    return checkpoint._state  # noqa: SLF001 - a public name would be part of the API
+
+
+def _pieces(state: SavedState) -> Iterator[bytes]:
     held = list(state.files.values())
     header = {
         "image": state.image,
@@ -89,7 +98,7 @@ def _pieces(state: State) -> Iterator[bytes]:
         yield from span.chunks()
 
 
-def write(state: State, path: Path) -> None:
+def write(state: SavedState, path: Path) -> None:
     try:
         fd, partial = tempfile.mkstemp(prefix=PARTIAL_PREFIX, dir=path.parent)
     except OSError as error:
@@ -110,7 +119,7 @@ def write(state: State, path: Path) -> None:
         raise
 
 
-def read(path: Path) -> State:
+def read(path: Path) -> SavedState:
     with path.open("rb") as file:
         try:
             return _read(file)
@@ -122,7 +131,7 @@ class _Unreadable(Exception):
     pass
 
 
-def _read(file: BinaryIO) -> State:
+def _read(file: BinaryIO) -> SavedState:
     first = file.readline(40)
     if not (magic := _MAGIC.fullmatch(first)):
         raise _Unreadable("is not a kernelpool checkpoint, or was changed as if it were text.")
@@ -172,7 +181,7 @@ def _text(value: object) -> str:
     return value
 
 
-def _parse(header: Any, blob: Blob) -> tuple[State, int]:
+def _parse(header: Any, blob: Blob) -> tuple[SavedState, int]:
     """The state, as spans of a blob that is yet to be filled, and that blob's size."""
     size = header["variables"]
     variables = None if size is None else Span(blob, 0, _natural(size))
@@ -192,14 +201,14 @@ def _parse(header: Any, blob: Blob) -> tuple[State, int]:
         raise ValueError
     image, notice = one_line(_text(header["image"])), one_line(_text(header["notice"]), 2000)
     lost = tuple(part for part in ("state", "workspace") if part in header.get("lost", ()))
-    return State(image, variables, files, history, notice, lost, born), offset
+    return SavedState(image, variables, files, history, notice, lost, born), offset
 
 
-def _past(cell: Any) -> Past:
+def _past(cell: Any) -> PastCell:
     cell = strict(cell, depth=-2)  # the outputs within it get the depth that they had
     if not all(isinstance(output, dict) for output in cell["outputs"]):
         raise ValueError
-    return Past(
+    return PastCell(
         number=_natural(cell["number"]),
         code=str(cell["code"]),
         status=str(cell["status"]),

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from ..kernel.transfer import Entry, SandboxEnded, Transfer
-from .blob import Blob, Span
+from ...kernel.transfer import Entry, SandboxEnded, Sink, Transfer
+from ...tasks import read_in_thread
+from ..blob import Blob, Span
 
 _PAGE = 4096
 _MAX_FAILURES = 100
 
-Held = dict[str, tuple[Entry, Span]]
+CopiedFiles = dict[str, tuple[Entry, Span]]
 
 
 @dataclass
-class Haul:
+class CopyReport:
     """What a sandbox held, and what of it could be taken."""
 
     files: int = 0
@@ -30,16 +30,16 @@ class Haul:
         return not (self.missed or self.unlisted)
 
 
-class Spool:
-    def __init__(self, held: Held | None = None) -> None:
-        self.held = dict(held or {})
+class WorkspaceCopy:
+    def __init__(self, entries: CopiedFiles | None = None) -> None:
+        self.entries = dict(entries or {})
         self._blob: Blob | None = None
 
     @property
-    def files(self) -> int:
-        return sum(entry.is_file for entry, _ in self.held.values())
+    def count(self) -> int:
+        return sum(entry.is_file for entry, _ in self.entries.values())
 
-    async def update(self, transfer: Transfer, room: int, *, final: bool) -> Haul:
+    async def update(self, transfer: Transfer, room: int, *, final: bool) -> CopyReport:
         """Match the workspace's folders and regular files. Raises only if it cannot list them.
 
         A file that cannot be taken keeps its earlier copy. Unless this is the `final` update,
@@ -47,9 +47,9 @@ class Spool:
         """
         entries, unlisted = await transfer.list("", deep=True, unlock=final)
         listed = {entry.path: entry for entry in entries if entry.path}
-        self.held = {
+        self.entries = {
             path: held
-            for path, held in self.held.items()
+            for path, held in self.entries.items()
             if path in listed and listed[path].is_file and held[0].is_file
         }
         renew = final or not self._blob or self._blob.size > 2 * room
@@ -58,30 +58,30 @@ class Spool:
         pages = accumulate(math.ceil(file.size / _PAGE) for file in files)
         fitting = [f for f, n in zip(files, pages, strict=True) if n <= math.ceil(room / _PAGE)]
         fresh = (
-            set() if renew else {path for path, (e, _) in self.held.items() if e == listed[path]}
+            set() if renew else {path for path, (e, _) in self.entries.items() if e == listed[path]}
         )
         if listed:
             blob = self._blob = Blob() if renew or not self._blob else self._blob
-            self.held |= {path: (e, blob.last(0)) for path, e in listed.items() if e.is_dir}
+            self.entries |= {path: (e, blob.last(0)) for path, e in listed.items() if e.is_dir}
 
-            def add(entry: Entry, offset: int, data: bytes) -> None:
-                blob.append(data)
+            async def add(entry: Entry, offset: int, data: bytes) -> None:
+                await blob.write(data)
                 if offset + len(data) == entry.size:
-                    self.held[entry.path] = (entry, blob.last(entry.size))
+                    self.entries[entry.path] = (entry, blob.last(entry.size))
                     fresh.add(entry.path)
 
             await _fetch(transfer, [file for file in fitting if file.path not in fresh], add)
         missed = [file.path for file in files if file.path not in fresh]
         special = [path for path, entry in listed.items() if not (entry.is_file or entry.is_dir)]
-        return Haul(len(files) - len(missed), missed, unlisted, special)
+        return CopyReport(len(files) - len(missed), missed, unlisted, special)
 
-    async def pour(self, transfer: Transfer) -> None:
-        await transfer.store((entry, span.chunks()) for entry, span in list(self.held.values()))
+    async def restore(self, transfer: Transfer) -> None:
+        await transfer.store(
+            (entry, read_in_thread(span.chunks())) for entry, span in list(self.entries.values())
+        )
 
 
-async def _fetch(
-    transfer: Transfer, files: list[Entry], add: Callable[[Entry, int, bytes], None]
-) -> None:
+async def _fetch(transfer: Transfer, files: list[Entry], add: Sink) -> None:
     """As many as can be had, in order. One that is locked, or has just gone, costs no other."""
     for _ in range(_MAX_FAILURES):
         try:

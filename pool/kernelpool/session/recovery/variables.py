@@ -7,12 +7,15 @@ import itertools
 import time
 from collections import deque
 
-from ..kernel import Exchange, Kernel, Message
-from ..kernel_image.guest.frames import CHUNK, Frame
-from ..limits import MIB
-from ..tasks import resolve, settled
-from ..text import one_line
-from .blob import Blob, Span
+from ...errors import KernelPoolError
+from ...kernel import Exchange, Kernel, Message
+from ...kernel_image.guest.frames import CHUNK, Frame
+from ...limits import MIB
+from ...tasks import read_in_thread, resolve, settled
+from ...text import one_line
+from .. import notices
+from ..blob import Blob, Span
+from ..losses import Failure
 
 QUIET_SECONDS = 30.0  # pickling starts with a pass that sends nothing
 IMPORT_SECONDS = 120.0  # unpickling imports all that the cells did, and giving up loses everything
@@ -21,17 +24,19 @@ SECONDS_PER_BYTE = 1 / (2 * MIB)
 _tags = itertools.count(1)
 
 
-class NotMoved(Exception):
-    """The message is the reason, to follow "because"."""
+class VariablesError(KernelPoolError):
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(notices.failure(Failure(reason, detail)))
+        self.failure = Failure(reason, detail)
 
 
 def new_tag() -> int:
-    """Names one snapshot or restore, so that a late call cannot meet the next one."""
+    """Names one checkpoint or restore, so that a late call cannot meet the next one."""
     return next(_tags)
 
 
 async def pull(kernel: Kernel, tag: int) -> Span:
-    """The bytes of the snapshot that the kernel took under this tag."""
+    """The bytes of the checkpoint that the kernel took under this tag."""
     deadline = time.monotonic() + QUIET_SECONDS
     window = deque(kernel.call("pull", tag=tag) for _ in range(3))
     try:
@@ -39,27 +44,27 @@ async def pull(kernel: Kernel, tag: int) -> Span:
         while True:
             answer = window.popleft()
             if not await settled(answer, deadline - time.monotonic()):
-                raise NotMoved("saving them took too long")
+                raise VariablesError("save_timeout")
             if not (frame := answer.result()) or "refused" in frame.meta:
                 for_memory = frame and frame.meta["refused"] == "memory"
-                raise NotMoved("memory was too short" if for_memory else "saving them was cut off")
-            blob.append(frame.body)
+                raise VariablesError("save_memory" if for_memory else "save_cut_off")
+            await blob.write(frame.body)
             if blob.size > 2 * kernel.limits.memory:
-                raise NotMoved("they are larger than twice the memory limit")
+                raise VariablesError("too_large")
             if len(frame.body) < CHUNK:
                 return blob.last(blob.size)
             deadline += CHUNK * SECONDS_PER_BYTE
             window.append(kernel.call("pull", tag=tag))
     except OSError as error:
-        raise NotMoved(f"the host could not hold them ({error.strerror})") from error
+        raise VariablesError("host", str(error.strerror)) from error
     finally:
         kernel.call("drop", tag=tag)
 
 
-async def push(kernel: Kernel, variables: Span) -> list[str]:
-    """Restore into a fresh kernel, and describe each variable that did not come back.
+async def push(kernel: Kernel, variables: Span) -> tuple[tuple[str, str], ...]:
+    """Restore into a fresh kernel, and name each variable that did not come back, with the reason.
 
-    After NotMoved the kernel is of no use.
+    After VariablesError the kernel is of no use.
     """
     tag, exchange = new_tag(), Exchange(kernel.limits)
     ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -67,23 +72,23 @@ async def push(kernel: Kernel, variables: Span) -> list[str]:
     kernel.send(request, exchange, lambda: resolve(ended, None), quiet=True, channel=[tag, 0])
     deadline = time.monotonic() + IMPORT_SECONDS + variables.size * SECONDS_PER_BYTE
     window: deque[asyncio.Future[Frame | None]] = deque()
-    for chunk in itertools.chain(variables.chunks(), [b""]):
+    async for chunk in read_in_thread(itertools.chain(variables.chunks(), [b""])):
         window.append(kernel.call("push", chunk, tag=tag))
         if len(window) > 3 and not await settled(window.popleft(), deadline - time.monotonic()):
             break
         if ended.done():
             break
     if not await settled(ended, deadline - time.monotonic()):
-        raise NotMoved("loading them took too long")
+        raise VariablesError("load_timeout")
     if exchange.reply is None:
         out_of_memory = kernel.died.result().cause in ("oom", "host_oom")
-        raise NotMoved("they do not fit in memory" if out_of_memory else "loading them crashed")
+        raise VariablesError("load_memory" if out_of_memory else "load_crash")
     if error := exchange.transcript.error():
-        raise NotMoved(f"loading them failed ({one_line(f'{error.name}: {error.value}', 100)})")
+        raise VariablesError("load_error", one_line(f"{error.name}: {error.value}", 100))
     kernel.call("drop", tag=tag)
     lost = exchange.reply.get("lost")
-    return [
-        f"{one_line(str(pair[0]), 40)} ({one_line(str(pair[1]), 60)})"
+    return tuple(
+        (one_line(str(pair[0]), 40), one_line(str(pair[1]), 60))
         for pair in (lost[:1000] if isinstance(lost, list) else ())
         if isinstance(pair, list) and len(pair) == 2
-    ]
+    )

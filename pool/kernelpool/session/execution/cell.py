@@ -1,4 +1,4 @@
-"""One request, run to its end: the deadline, the interrupt, and the verdict."""
+"""One request, run to its end: the deadline, the interrupt, and the result."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
-from ..config import Settings
-from ..errors import KernelPoolError
-from ..kernel import Death, Exchange, Kernel, Message
-from ..result import Fate, Output, Result, Status
-from ..tasks import resolve, settled
-from . import notices
-from .notices import Loss
-from .seat import Seat
+from ...config import Settings
+from ...errors import Closed, KernelPoolError
+from ...kernel import Death, Exchange, Kernel, Message
+from ...result import Output, Result, Status
+from ...tasks import resolve, settled
+from .. import notices
+from ..losses import Loss, PendingLosses, Stopped, worst
+from ..recovery.slot import SandboxSlot
+from . import hints
 
 GRACE_SECONDS = 2.0
 _KILLED_BY_SIGINT = ("exit", -2)
@@ -37,7 +38,6 @@ class Cell:
         request: Message,
         timeout: float,
         *,
-        on_output: Callable[[Output], None] | None = None,
         on_message: Callable[[Message], None] | None = None,
         on_timeout: Literal["replace", "interrupt"] = "interrupt",
         quiet: bool = False,
@@ -47,16 +47,16 @@ class Cell:
         self.reply: dict[str, Any] | None = None
         self.halted: Halt | None = None
         self.quiet = quiet
+        self.on_output: Callable[[Output], None] | None = None
         self.output_size = 0
         self._flags = flags | ({"quiet": True} if quiet else {"echo": True} if on_message else {})
         self._timeout = timeout
         self._on_timeout = on_timeout
-        self._on_output = on_output
         self._on_message = on_message
         self._wake: asyncio.Future[None] | None = None
         self._ended = False
         self._abandoned = False
-        self._told: list[Loss] = []
+        self._reported: list[Loss] = []
         self._refusals: list[str] = []
 
     @property
@@ -70,26 +70,38 @@ class Cell:
             if self._wake:
                 resolve(self._wake, None)
 
-    def abandon(self, seat: Seat) -> None:
-        """Nobody will read the result, so what it would have told goes to the next."""
+    async def wait_for(self, task: asyncio.Task[None]) -> None:
+        """Before it runs: wait until the task is done, or this cell is halted."""
+        if not self.halted:
+            self._wake = wake = asyncio.get_running_loop().create_future()
+            task.add_done_callback(lambda _: resolve(wake, None))
+            await wake
+            if task.done() and not task.cancelled():
+                task.result()
+
+    def abandon(self, pending: PendingLosses) -> None:
+        """Nobody will read the result, so what it would have reported goes to the next."""
         self._abandoned = True
-        seat.untold[:0], self._told = self._told, []
+        pending[:0], self._reported = self._reported, []
         self.halt()
 
-    async def run(self, seat: Seat, settings: Settings) -> Result:
+    async def run(self, slot: SandboxSlot, settings: Settings) -> Result:
         for last_try in (False, True):
-            kernel = await seat.live()
+            if not (self.halted or slot.is_live):
+                await self.wait_for(slot.replacement())
             if self.halted:
+                slot.lifecycle.check_open()
                 return Result(status="interrupted", exit_code=130, notice=notices.NOT_STARTED)
-            earlier = len(seat.untold)
-            exchange = Exchange(settings.limits, self._on_output, self._on_message)
+            kernel = await slot.live()
+            earlier = len(slot.losses)
+            exchange = Exchange(settings.limits, self.on_output, self._on_message)
             started = time.monotonic()
-            await self._attend(kernel, exchange, seat)
+            await self._wait_for_reply(kernel, exchange, slot)
             self.reply = exchange.reply
             if self.reply is not None:
                 break
-            if seat.kernel is kernel:
-                await settled(seat.bury(), None)
+            if slot.kernel is kernel:
+                await settled(slot.salvage(), None)
             # It was dead already when the request came, so nothing ran and nothing runs twice.
             if last_try or self.halted or not kernel.died.result().idle:
                 break
@@ -98,21 +110,21 @@ class Cell:
             self._refusals = list(kernel.refusals)
             kernel.refusals.clear()
         death = kernel.died.result() if self.reply is None else None
-        if death and seat.keepsake.variables:
+        if death and slot.recovery.variables:
             # The result may say "restored" only once it is so. If this fails, the next call tries.
             with contextlib.suppress(KernelPoolError):
-                await seat.live()
-        death = death and self._blame_the_halt(death, exchange, seat)
-        return self._result(exchange, death, seat, earlier, settings, seconds)
+                await slot.live()
+        death = death and self._attribute_to_halt(death, exchange, slot)
+        return self._result(exchange, death, slot, earlier, settings, seconds)
 
-    async def _attend(self, kernel: Kernel, exchange: Exchange, seat: Seat) -> None:
+    async def _wait_for_reply(self, kernel: Kernel, exchange: Exchange, slot: SandboxSlot) -> None:
         """Wait until the kernel has replied, or is dead."""
         loop = asyncio.get_running_loop()
         self._ended, self._wake = False, loop.create_future()
-        request, tools = self.request, seat.desk.toolbox.specs
-        if self.is_code and tools != seat.bound_tools:
+        request, tools = self.request, slot.tools.toolbox.specs
+        if self.is_code and tools != slot.bound_tools:
             request = replace(request, content=request.content | {"kernelpool_tools": tools})
-            seat.bound_tools = tools
+            slot.bound_tools = tools
         kernel.send(request, exchange, self._end, **self._flags)
         deadline = loop.call_later(min(self._timeout, 1e9), self.halt, "timeout")
         try:
@@ -128,25 +140,22 @@ class Cell:
                 kernel.interrupt()
                 if await settled(self._wake, GRACE_SECONDS / 2):
                     return
-        if seat.kernel is kernel:
-            await settled(seat.bury(self._why(notices.IGNORED_INTERRUPT), self.halted), None)
+        if slot.kernel is kernel:
+            await settled(slot.salvage(self._stop("ignored_interrupt"), self.halted), None)
         await settled(kernel.died, None)
         exchange.reply = None  # one that crossed our STOP speaks of a state that is gone
 
-    def _why(self, if_interrupted: str) -> Loss:
+    def _stop(self, if_interrupted: Literal["interrupted", "ignored_interrupt"]) -> Stopped:
         if self.quiet:
-            return Loss(notices.NO_ANSWER)
-        if self.halted == "timeout":
-            return Loss(notices.timeout(self._timeout), advice=notices.TIMEOUT_ADVICE)
-        return Loss(if_interrupted)
+            return Stopped("no_answer")
+        return Stopped("timeout" if self.halted == "timeout" else if_interrupted, self._timeout)
 
-    def _blame_the_halt(self, death: Death, exchange: Exchange, seat: Seat) -> Death:
+    def _attribute_to_halt(self, death: Death, exchange: Exchange, slot: SandboxSlot) -> Death:
         """A kernel that our own SIGINT killed has not crashed."""
         ours = self.halted and exchange.interrupted
-        if not (ours and (death.cause, death.status) == _KILLED_BY_SIGINT and seat.untold):
+        if not (ours and (death.cause, death.status) == _KILLED_BY_SIGINT and slot.losses):
             return death
-        why = self._why(notices.INTERRUPTED)
-        seat.untold[-1] = replace(seat.untold[-1], what=why.what, advice=why.advice)
+        slot.losses[-1].cause = self._stop("interrupted")
         return Death("stopped")
 
     def _end(self) -> None:
@@ -156,9 +165,9 @@ class Cell:
 
     def _used_a_shell(self, stdout: str) -> bool:
         code = str(self.request.content.get("code"))
-        return ("!" in code or "%" in code) and bool(notices.SHELL_FAILURE.search(stdout[-2000:]))
+        return ("!" in code or "%" in code) and bool(hints.SHELL_FAILURE.search(stdout[-2000:]))
 
-    def _verdict(self, exchange: Exchange, death: Death | None) -> tuple[Status, int]:
+    def _status(self, exchange: Exchange, death: Death | None) -> tuple[Status, int]:
         status: Status
         if death is None:
             reply = exchange.reply or {}
@@ -184,37 +193,35 @@ class Cell:
         self,
         exchange: Exchange,
         death: Death | None,
-        seat: Seat,
+        slot: SandboxSlot,
         earlier: int,
         settings: Settings,
         seconds: float,
     ) -> Result:
-        status, exit_code = self._verdict(exchange, death)
+        status, exit_code = self._status(exchange, death)
         transcript = exchange.transcript
         stdout, stderr = transcript.printed("stdout"), transcript.printed("stderr")
         error = transcript.error() if status == "error" else None
-        losses = seat.untold if death else seat.untold[:earlier]
+        losses = slot.losses[: None if death else earlier]
         if losses and not (self.quiet or self._abandoned):
-            self._told, seat.untold = losses, seat.untold[len(losses) :]
+            self._reported = losses
+            del slot.losses[: len(losses)]
         if death and (death.cause == "closed" or not losses):
-            losses = [Loss(f"Interrupted: {seat.why_closed}")]
-        told = [loss.earlier() for loss in losses]
+            losses = [Loss(slot.lifecycle.closed or Closed("The sandbox was given up."))]
+        told = [notices.loss(loss, settings) for loss in losses]
         if death:
-            told[-1] = losses[-1].now()
-        elif status == "timeout":
-            told += [notices.timeout(self._timeout), notices.KEPT, notices.TIMEOUT_ADVICE]
-        elif status == "interrupted":
-            told += [notices.INTERRUPTED, notices.KEPT]
+            told[-1] = notices.loss(losses[-1], settings, in_this_cell=True)
+        elif status in ("timeout", "interrupted"):
+            told.append(notices.survived(self._stop("interrupted")))
         elif not self._refusals and (error or stderr or (stdout and self._used_a_shell(stdout))):
-            told.append(notices.wall(error, stdout[-2000:] + stderr[-2000:], settings) or "")
+            told.append(hints.explain(error, stdout[-2000:] + stderr[-2000:], settings) or "")
         told += self._refusals
         told += notices.truncation(exchange, settings.limits)
-        workspace = _worst([loss.workspace for loss in losses])
         return Result(
             status=status,
             exit_code=exit_code,
-            state=_worst([loss.state for loss in losses]),
-            workspace=workspace,
+            state=worst(loss.state for loss in losses),
+            workspace=worst(loss.workspace for loss in losses),
             stdout=stdout,
             stderr=stderr,
             value=transcript.value,
@@ -226,7 +233,3 @@ class Cell:
             truncated=exchange.cut or exchange.dropped > 0,
             notice=" ".join(filter(None, told)) or None,
         )
-
-
-def _worst(fates: list[Fate]) -> Fate:
-    return "lost" if "lost" in fates else "restored" if "restored" in fates else "kept"

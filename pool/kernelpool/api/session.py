@@ -1,0 +1,96 @@
+"""AsyncSession."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..config import check_key
+from ..records import Variable
+from ..relay import OnOutput, relay
+from ..result import Result
+from ..session import Checkpoint
+from ..session.workspace.files import AsyncFiles
+from .protocols import SessionCore
+
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
+
+
+class SessionBase:
+    def __init__(self, core: SessionCore) -> None:
+        self._core = core
+
+    def __repr__(self) -> str:
+        return f"<session key={self.key!r} {'closed' if self._core.closed else self.sandbox_id}>"
+
+    @property
+    def key(self) -> str | None:
+        """The key that it was leased with, if any."""
+        return self._core.key
+
+    @property
+    def sandbox_id(self) -> str | None:
+        """The backend's id of the current sandbox. None between two, asleep and after the end."""
+        return self._core.sandbox_id
+
+
+class AsyncSession(SessionBase):
+    """One conversation's kernel and files. Get one from `AsyncPool.lease`.
+
+    Leaving `async with` closes a session that has no key. Any call after the end raises Closed.
+    """
+
+    def __init__(self, core: SessionCore, wrap: Callable[[SessionCore], AsyncSession]) -> None:
+        super().__init__(core)
+        self._wrap = wrap
+
+    @property
+    def files(self) -> AsyncFiles:
+        """Its /workspace: `write`, `read`, `upload`, `download`, `list` and `remove`."""
+        return self._core.files
+
+    async def __aenter__(self) -> AsyncSession:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self.key is None:
+            await self.close()
+
+    async def run(
+        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
+    ) -> Result:
+        """Run a cell, after the ones before it. A cell that fails gives a Result too.
+
+        `timeout` is in seconds, and replaces the pool's. `on_output` gets each output as it comes,
+        and may be a coroutine function. Cancelling the call interrupts the cell.
+        """
+        return await relay(lambda sink: self._core.start(code, timeout, sink), on_output)
+
+    async def interrupt(self) -> None:
+        """Stop the running cell, if there is one. It gets SIGINT, and is killed if it goes on."""
+        await self._core.interrupt()
+
+    async def reset(self) -> None:
+        """Go on in a fresh, empty sandbox, once the cells before this call have ended."""
+        await self._core.reset()
+
+    async def variables(self) -> list[Variable]:
+        """The names that cells have bound, at most 1,000, each with a short summary."""
+        return await self._core.variables()
+
+    async def checkpoint(self) -> Checkpoint:
+        """The variables and the files as they are now, once the cells before this have ended."""
+        return await self._core.checkpoint()
+
+    async def fork(self, key: str | None = None) -> AsyncSession:
+        """A new session that starts with a copy of this one's variables and files."""
+        return self._wrap(await self._core.fork(None if key is None else check_key(key)))
+
+    async def notebook(self) -> NotebookNode:
+        """The conversation's latest cells, failures included. `nbformat.write` saves it."""
+        return await self._core.notebook()
+
+    async def close(self) -> None:
+        """End the lease, and delete any stored state. The sandbox goes in the background."""
+        await self._core.close()

@@ -1,0 +1,68 @@
+"""Decides when keyed sessions are suspended: when idle, to make room, and as the pool closes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import weakref
+from collections.abc import Iterable
+
+from ..errors import KernelPoolError
+from ..session import LocalSession
+from ..tasks import Tasks, log, settled
+
+LEAST_IDLE_SECONDS = 0.2  # a session that was just leased is about to be used
+RETRY_SECONDS = 60.0
+
+
+class Hibernator:
+    def __init__(self, tasks: Tasks) -> None:
+        self.suspending: dict[LocalSession, asyncio.Task[None]] = {}
+        self._tasks = tasks
+        self._loop = asyncio.get_running_loop()
+        self._few = asyncio.Semaphore(4)
+        self._failed: weakref.WeakKeyDictionary[LocalSession, float] = weakref.WeakKeyDictionary()
+
+    def make_room(self, sessions: Iterable[LocalSession], slots: int) -> None:
+        """Have this many of the longest-idle sessions on their way to the store."""
+        now = self._loop.time()
+        idle = [
+            session
+            for session in sessions
+            if session not in self.suspending
+            and not (session.expiry.calls or session.slot.is_busy)
+            and now - session.expiry.last_used >= LEAST_IDLE_SECONDS
+            and now - self._failed.get(session, -math.inf) >= RETRY_SECONDS
+        ]
+        idle.sort(key=lambda session: session.expiry.last_used)
+        for session in idle[: max(slots - len(self.suspending), 0)]:
+            self.suspend(session, insist=False)
+
+    async def close(self, sessions: Iterable[LocalSession]) -> None:
+        """Save them all. A cell that is running is interrupted first, and no other begins."""
+        for session in list(sessions):
+            session.drain()
+            self.suspend(session, insist=True, closing=True)
+        while self.suspending:
+            await asyncio.wait(self.suspending.values())
+
+    def suspend(self, session: LocalSession, *, insist: bool, closing: bool = False) -> None:
+        earlier, last_used = self.suspending.get(session), session.expiry.last_used
+
+        async def run() -> None:
+            try:
+                if earlier:
+                    await settled(earlier, None)
+                async with self._few if closing else contextlib.nullcontext():
+                    if closing or session.expiry.last_used == last_used:
+                        await session.suspend(insist=insist)
+            except (OSError, KernelPoolError) as error:
+                if not session.closed:
+                    log.warning("a session could not be put to sleep: %s", error)
+                self._failed[session] = self._loop.time()
+            finally:
+                if self.suspending[session] is asyncio.current_task():
+                    del self.suspending[session]
+
+        self.suspending[session] = self._tasks.spawn(run())

@@ -1,0 +1,44 @@
+"""Finds the session that a request means."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from starlette.requests import Request
+
+from ...errors import Closed
+from ...session import LocalSession
+from ...wire import LEASE_HEADER, from_segment
+from ..frontend import tenant_of
+from ..overview import describe_session
+from ..problems import Problem
+from ..service import Service
+
+SESSION = "kernelpool.session"
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def describe(request: Request, session: LocalSession) -> dict[str, Any]:
+    return describe_session(tenant_of(request), session) | {"lease": session.id}
+
+
+async def find(request: Request, segment: str, create: bool = False) -> LocalSession:
+    tenant, name, service = tenant_of(request), from_segment(segment), service_of(request)
+    session: LocalSession | None
+    if lease := request.headers.get(LEASE_HEADER):
+        if closed := service.pool.ending_of(lease):
+            raise Closed(str(closed), closed.reason)
+        session = await tenant.get(name)
+        # The store keeps no ids, so any handle may reach what comes from it.
+        if not session or not (service.settings.store is not None or session.id == lease):
+            raise Closed("The session has ended, or the service was restarted.")
+    elif create:
+        session = await tenant.find_or_lease(name)
+    elif not (session := await tenant.get(name)):
+        raise Problem(404, f"No session has the key {name!r}. Running a cell makes one.")
+    request.scope[SESSION] = session
+    return session

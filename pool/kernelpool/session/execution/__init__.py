@@ -1,0 +1,1 @@
+"""Running requests in a session's kernel: their order, deadlines and results."""

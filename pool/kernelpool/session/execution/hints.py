@@ -1,0 +1,74 @@
+"""Explains the errors that a cell meets because it runs in a sandbox."""
+
+from __future__ import annotations
+
+import re
+
+from ...config import Settings
+from ...limits import MAX_FILES, format_size
+from ...result import CellError
+from ...text import listing, one_line
+
+_NO_NETWORK = re.compile(
+    "Network is unreachable|failure in name resolution|Name or service not known|gaierror"
+    "|NameResolutionError|Could not resolve host|No address associated|No route to host"
+    "|No matching distribution found"
+)
+_NO_OPTIONAL = re.compile(r"Missing optional dependency|`Import \S+` failed")
+_NO_PROCESSES = re.compile(
+    "can't start new thread|[Cc]annot fork|fork: retry|pthread_create failed"
+)
+# A fork that is refused gives the same error as a socket or a lock that would block.
+_WOULD_BLOCK = "BlockingIOError: [Errno 11]"
+_FORKS = re.compile("fork|spawn|_execute_child")
+
+
+# How a shell or pip words a failure. Such a cell ends well, with this in what it printed.
+SHELL_FAILURE = re.compile(r"^(?:ERROR|[\w/.-]{2,20}): ", re.MULTILINE)
+
+
+def explain(error: CellError | None, printed: str, settings: Settings) -> str | None:
+    """For an error that a limit or a restriction caused. `printed` is what a shell said."""
+    text = f"{error.name}: {error.value[:2000]}" if error else printed[-2000:]
+    if error and "<_kernelpool.tools>" in error.traceback:
+        return None  # it was raised on the host, outside the sandbox
+    limits, hosts = settings.limits, listing(list(settings.allow_hosts), 20)
+    if hosts and _NO_NETWORK.search(text) and "No matching distribution" not in text:
+        return (
+            "This sandbox has no network but HTTP and HTTPS, through the proxy that its "
+            f"environment names, to: {hosts}. Use requests or urllib."
+        )
+    if not hosts and _NO_NETWORK.search(text):
+        return (
+            "This sandbox has no network, so nothing can be downloaded or installed. "
+            "Work with the files in /workspace and the packages that are installed."
+        )
+    error = error or CellError("", "", "")
+    if error.name == "ModuleNotFoundError" or _NO_OPTIONAL.search(error.value[:2000]):
+        name = re.search("['`](?:Import )?([^'`]+)['`]", error.value[:2000])
+        missing = f"The module {one_line(name[1], 80)!r}" if name else "That package"
+        install = " If a package index is an allowed host, `%pip install` works." * bool(hosts)
+        return f"{missing} is not installed here. Use one that is (see `%pip list`).{install}"
+    if error.name == "StdinNotImplementedError" or text == "EOFError: EOF when reading a line":
+        return "Nobody can answer input() here. Put the value in the code, or in a file."
+    if error.name == "MemoryError" or error.name.endswith("ArrayMemoryError"):
+        return (
+            f"The allocation was refused; this sandbox has {format_size(limits.memory)} of memory. "
+            "Variables were kept. Work in smaller pieces."
+        )
+    if "Read-only file system" in text:
+        return "That path is read-only. Write under /workspace (the working directory) or /tmp."
+    if "No space left on device" in text:
+        return (
+            f"The disk is full: /workspace holds {format_size(limits.workspace)} and /tmp "
+            f"{format_size(limits.tmp)}, in at most {MAX_FILES:,} files each. Remove some files."
+        )
+    if "Too many open files" in text:
+        return f"A process may have {limits.open_files} files open. Close them, as `with` does."
+    forked = _FORKS.search(error.traceback[-1000:] or text)
+    if _NO_PROCESSES.search(text) or (_WOULD_BLOCK in text and forked):
+        return (
+            f"Too many processes: this sandbox allows {limits.pids}, threads included. "
+            "Use fewer workers, and end the ones that are running."
+        )
+    return None

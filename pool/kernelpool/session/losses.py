@@ -1,0 +1,74 @@
+"""The facts of what a conversation lost, and why. notices.py puts them into words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ..errors import Closed
+from ..kernel import Death
+from ..result import Fate
+from .workspace.copy import CopyReport
+
+
+class Stopped(NamedTuple):
+    """The host ended the kernel."""
+
+    reason: Literal["timeout", "interrupted", "ignored_interrupt", "no_answer"]
+    seconds: float = 0  # the deadline
+
+
+class Ended(NamedTuple):
+    """An earlier session of the key ended, although nobody closed it."""
+
+    reason: str
+
+
+class Failure(NamedTuple):
+    """Why the variables could not be saved, or loaded."""
+
+    reason: str  # a key of notices.FAILURES
+    detail: str = ""
+
+
+@dataclass(eq=False)
+class Loss:
+    """A change of sandbox under a conversation. It is brought up to date as the state returns."""
+
+    cause: Death | Stopped | Ended | Closed | None = None  # None: it woke, or was restored
+    # "gone_earlier": before the checkpoint was taken, which `carried` says.
+    variables: Literal["gone", "gone_earlier", "unsaved", "unloadable", "restored"] = "gone"
+    failure: Failure | None = None
+    behind: int = 0  # the finished cells whose changes to the variables were not saved
+    missing: tuple[tuple[str, str], ...] = ()  # single variables, each with the reason
+    files: Literal[
+        "gone", "gone_earlier", "unreachable", "salvaged", "older", "restored", "unrestorable"
+    ] = "gone"
+    report: CopyReport | None = None
+    files_error: str = ""
+    carried: str = ""  # the notice that a checkpoint came with
+
+    @property
+    def state(self) -> Fate:
+        return "restored" if self.variables == "restored" else "lost"
+
+    @property
+    def workspace(self) -> Fate:
+        if self.report and not self.report.whole:
+            return "lost"
+        if self.files in ("older", "restored"):
+            return "restored"
+        return "kept" if self.files == "salvaged" else "lost"
+
+
+class PendingLosses(list[Loss]):
+    """Those that the next result has to report."""
+
+    def add(self, loss: Loss) -> None:
+        # Cells that nobody waits for could pile these up; the first and the last say enough.
+        self[:] = [*[each for each in self if each is not loss][:1], loss]
+
+
+def worst(fates: Iterable[Fate]) -> Fate:
+    return max(fates, key=("kept", "restored", "lost").index, default="kept")

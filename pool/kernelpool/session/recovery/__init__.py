@@ -1,0 +1,1 @@
+"""Carrying a session's variables and files to its next sandbox, or into a checkpoint."""

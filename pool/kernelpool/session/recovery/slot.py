@@ -1,0 +1,187 @@
+"""The sandbox that a session has now, and the move to the next one."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ...config import Settings
+from ...errors import BackendError
+from ...kernel import Kernel, Message
+from ...kernel.transfer import SandboxEnded, Transfer
+from ...tasks import Tasks, settled
+from ...text import one_line
+from ..lifecycle import Lifecycle, Trigger
+from ..losses import Loss, PendingLosses, Stopped
+from ..tools import ToolDispatcher
+from ..workspace.copy import WorkspaceCopy
+from . import variables
+from .checkpoint import SavedState
+from .state import RecoveryState
+from .variables import VariablesError
+
+_ATTEMPTS = 4
+_EXTERNAL_DEATHS = ("vanished", "engine", "evicted")  # these say nothing against a checkpoint
+
+
+class SandboxSource(Protocol):
+    """Where a session gets sandboxes, and gives them up."""
+
+    async def take(self, urgent: bool = False) -> Kernel:
+        """A kernel that has served nobody. A replacement is urgent: it goes before new leases."""
+
+    def retire(self, kernel: Kernel, reason: str) -> None:
+        """Destroy it, in the background."""
+
+
+class SandboxSlot:
+    def __init__(
+        self, lifecycle: Lifecycle, settings: Settings, source: SandboxSource, tasks: Tasks
+    ) -> None:
+        self.lifecycle = lifecycle
+        self.kernel: Kernel | None = None
+        self.recovery = RecoveryState(settings, tasks)
+        self.losses = PendingLosses()
+        self.recovers = True  # False for a session that ends with its sandbox
+        self.tools = ToolDispatcher()
+        self.bound_tools: list[dict[str, Any]] = []  # those that the kernel has proxies for
+        self._settings = settings
+        self._source = source
+        self._tasks = tasks
+        self._loss = Loss()  # the latest, which a restore brings up to date
+        self._salvaging: asyncio.Task[None] | None = None
+        self._replacing: asyncio.Task[None] | None = None
+        self._listener: Callable[[Message], None] | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self.kernel and self.kernel.alive)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(task and not task.done() for task in (self._salvaging, self._replacing))
+
+    def attach(self, kernel: Kernel) -> None:
+        self.lifecycle.fire(Trigger.HAS_SANDBOX)
+        self.kernel, self._salvaging = kernel, None
+        kernel.on_death = lambda _: self.salvage()
+        kernel.tunnels.services["tools"], self.bound_tools = self.tools.serve, []
+        if self._listener:
+            kernel.listen(self._listener)
+
+    def listen(self, listener: Callable[[Message], None]) -> None:
+        """From now on, output between cells goes to `listener`, which is called on the loop."""
+        self._listener = listener
+        if self.kernel:
+            self.kernel.listen(listener)
+
+    def inherit(self, state: SavedState) -> None:
+        """Have the next sandbox restored from a checkpoint. What was lost before it stays so."""
+        self.recovery.files, self.recovery.variables = WorkspaceCopy(state.files), state.variables
+        self._loss = Loss(
+            variables="gone_earlier" if "state" in state.lost else "gone",
+            files="gone_earlier" if "workspace" in state.lost else "restored",
+            carried=state.notice,
+        )
+        self.losses.add(self._loss)
+
+    async def live(self) -> Kernel:
+        """The kernel, after a replacement if one is due."""
+        while True:
+            self.lifecycle.check_open()
+            if self.kernel and self.kernel.alive:
+                return self.kernel
+            await settled(replacing := self.replacement(), None)
+            if not replacing.cancelled() and not self.lifecycle.closed:
+                replacing.result()
+
+    def salvage(self, stop: Stopped | None = None, reason: str | None = None) -> asyncio.Task[None]:
+        """Stop the kernel and take its files, once. `stop` is the cause, unless it died first."""
+        if not self._salvaging:
+            if self.kernel:
+                self.lifecycle.fire(Trigger.NEEDS_SANDBOX)
+            self._salvaging = self._tasks.spawn(self._salvage(stop, reason))
+        return self._salvaging
+
+    async def _salvage(self, stop: Stopped | None, reason: str | None) -> None:
+        if not (kernel := self.kernel):
+            return
+        death, recovery = await kernel.stop(), self.recovery
+        if not stop or death.cause not in ("stopped", "unresponsive"):
+            stop, reason = None, "oom" if death.cause in ("oom", "host_oom") else "crashed"
+        report = await recovery.salvage(kernel) if self.recovers else None
+        self._loss = loss = Loss(stop or death, report=report)
+        loss.files = "salvaged" if report else "older" if recovery.files.count else "unreachable"
+        if recovery.behind and not recovery.variables:
+            loss.variables, loss.failure = "unsaved", recovery.failure
+        self.losses.add(loss)
+        self._release(reason or "crashed")
+
+    def replacement(self) -> asyncio.Task[None]:
+        """The task that gets the next sandbox, started if it is not running."""
+        self.lifecycle.check_open()
+        if not self._replacing or self._replacing.done():
+            self._replacing = self._tasks.spawn(self._replace(), awaited=True)
+        return self._replacing
+
+    async def _replace(self) -> None:
+        if self.kernel:
+            await settled(self.salvage(), None)
+        for _ in range(_ATTEMPTS):
+            kernel = await self._source.take(urgent=True)
+            try:
+                await self._restore(kernel)
+            except (SandboxEnded, TimeoutError, VariablesError):
+                self._source.retire(kernel, "crashed")  # the files are still held, for the next one
+            except BaseException:
+                self._source.retire(kernel, "closed")
+                raise
+            else:
+                if not self._settings.checkpoints:
+                    self.recovery = RecoveryState(self._settings, self._tasks)
+                return self.attach(kernel)
+        raise BackendError("Each new sandbox died before it could be used. Check `setup`.")
+
+    async def _restore(self, kernel: Kernel) -> None:
+        recovery, loss = self.recovery, self._loss
+        try:
+            await recovery.files.restore(Transfer(kernel, self._settings.control_timeout))
+        except (SandboxEnded, TimeoutError):
+            raise
+        except OSError as error:  # a smaller workspace, or they collide with what `setup` wrote
+            loss.files, loss.files_error = "unrestorable", one_line(str(error))
+            self.losses.add(loss)
+        if recovery.variables:
+            try:
+                loss.missing = await variables.push(kernel, recovery.variables)
+            except VariablesError as error:
+                if not kernel.died.done() or kernel.died.result().cause not in _EXTERNAL_DEATHS:
+                    recovery.variables = None
+                    loss.variables, loss.failure = "unloadable", error.failure
+                    self.losses.add(loss)
+                raise
+            if loss.variables != "gone_earlier":
+                loss.variables, loss.behind = "restored", recovery.behind
+                loss.failure = recovery.failure
+            recovery.behind = 0
+            self.losses.add(loss)
+        if not kernel.alive:
+            raise SandboxEnded
+
+    def clear(self, reason: str) -> None:
+        """Give up the sandbox, and all that was kept of earlier ones."""
+        for task in (self._replacing, self._salvaging):
+            if task:
+                task.cancel()
+        self._replacing = self._salvaging = None
+        self._loss = Loss()
+        self.losses.clear()
+        self.recovery.stop()
+        self.recovery = RecoveryState(self._settings, self._tasks)
+        self._release(reason)
+
+    def _release(self, reason: str) -> None:
+        kernel, self.kernel = self.kernel, None
+        if kernel:
+            self._source.retire(kernel, reason)
