@@ -32,8 +32,6 @@ def parse(text: str, name: str) -> NotebookNode:
             advice = "Resolve the merge conflict in it."
         message = f"{name}, line {error.lineno}, is not a notebook's JSON. {advice}"
         raise ValueError(message) from None
-            f"{name}, line {error.lineno}, is not a notebook's JSON. {advice}"
-        ) from None
     except RecursionError:
         raise ValueError(f"{name} is nested too deeply to be a notebook.") from None
     if not isinstance(raw, dict) or not {"cells", "worksheets"} & raw.keys():
