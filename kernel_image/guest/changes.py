@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 from itertools import islice
@@ -59,5 +60,6 @@ class Changes:
 
     def forget(self, path: str) -> None:
         """The host wrote this file, so it is no cell's doing."""
-        info = os.stat(f"{self._root}/{path}")
-        self._known[path] = (info.st_ino, info.st_size, info.st_mtime_ns)
+        with contextlib.suppress(OSError):  # a running cell may have removed it already
+            info = os.stat(f"{self._root}/{path}")
+            self._known[path] = (info.st_ino, info.st_size, info.st_mtime_ns)
