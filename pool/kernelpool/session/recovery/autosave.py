@@ -12,7 +12,6 @@ from ...kernel import Kernel, Message
 from ...kernel.transfer import SandboxEnded, Transfer
 from ...tasks import Tasks
 from .. import notices
-from ..blob import Span
 from ..execution.cell import Cell
 from ..execution.queue import RequestQueue
 from ..losses import Failure, Loss
@@ -20,7 +19,7 @@ from ..workspace.copy import WorkspaceCopy
 from . import variables
 from .checkpoint import SavedState
 from .slot import SandboxSlot
-from .variables import VariablesError
+from .variables import SavedVariables, VariablesError
 
 
 class Autosave:
@@ -65,7 +64,7 @@ class Autosave:
             raise VariablesError("no_answer")
         return self._slot.kernel
 
-    async def _variables_now(self) -> Span:
+    async def _variables_now(self) -> SavedVariables:
         await self._slot.recovery.settle()  # a new fork would end the automatic one
         cell, tag = self._fork_request(self._settings.control_timeout)
         # A task of its own: a cancelled caller must not leave a request half done.
@@ -94,7 +93,7 @@ class Autosave:
     async def _capture(self, base: SavedState, insist: bool) -> SavedState:
         slot, settings = self._slot, self._settings
         gap = Loss(variables="restored", files="restored")  # what this checkpoint will lack
-        saved: Span | None
+        saved: SavedVariables | None
         try:
             saved = await self._variables_now()
         except VariablesError as error:

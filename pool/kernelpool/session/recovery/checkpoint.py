@@ -24,6 +24,7 @@ from ...text import one_line, strict
 from ..blob import Blob, Span
 from ..history import MAX_BYTES, PastCell
 from ..workspace.copy import CopiedFiles
+from .variables import SavedVariables
 
 VERSION = 1
 PARTIAL_PREFIX = ".kernelpool-"
@@ -38,7 +39,7 @@ class SavedState:
     """All that is needed to go on with a conversation in a fresh sandbox."""
 
     image: str
-    variables: Span | None = None
+    variables: SavedVariables | None = None
     files: CopiedFiles = field(default_factory=dict)
     history: list[PastCell] = field(default_factory=list)
     notice: str = ""  # what was already missing when it was taken
@@ -94,7 +95,8 @@ def _pieces(state: SavedState) -> Iterator[bytes]:
         "history": state.history,
     }
     yield f"kernelpool checkpoint {VERSION}\n{json.dumps(header)}\n".encode()
-    for span in filter(None, [state.variables, *(span for _, span in held)]):
+    yield from state.variables.chunks() if state.variables else ()
+    for _, span in held:
         yield from span.chunks()
 
 
@@ -184,7 +186,7 @@ def _text(value: object) -> str:
 def _parse(header: Any, blob: Blob) -> tuple[SavedState, int]:
     """The state, as spans of a blob that is yet to be filled, and that blob's size."""
     size = header["variables"]
-    variables = None if size is None else Span(blob, 0, _natural(size))
+    variables = None if size is None else SavedVariables((Span(blob, 0, _natural(size)),))
     offset, files = size or 0, {}
     for path, mode, size, mtime in header["files"]:
         entry = Entry(_text(path), _natural(mode) & 0o177777, _natural(size), _natural(mtime))

@@ -9,11 +9,10 @@ from ...config import Settings
 from ...kernel import Kernel
 from ...kernel.transfer import Transfer
 from ...tasks import Tasks, settled
-from ..blob import Span
 from ..losses import Failure
 from ..workspace.copy import CopyReport, WorkspaceCopy
 from . import variables
-from .variables import VariablesError
+from .variables import SavedVariables, VariablesError
 
 COLLECT_DELAY = 0.03  # in a quick run of cells, only the last one's checkpoint is written out
 SALVAGE_TIMEOUT = 3.0
@@ -22,7 +21,7 @@ SALVAGE_TIMEOUT = 3.0
 class RecoveryState:
     def __init__(self, settings: Settings, tasks: Tasks) -> None:
         self.files = WorkspaceCopy()
-        self.variables: Span | None = None
+        self.variables: SavedVariables | None = None
         self.behind = 0  # the cells that have finished since `variables`
         self.failure: Failure | None = None  # why their changes were not saved
         self._settings = settings

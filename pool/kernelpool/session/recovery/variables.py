@@ -6,6 +6,8 @@ import asyncio
 import itertools
 import time
 from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ...errors import KernelPoolError
 from ...kernel import Exchange, Kernel, Message
@@ -21,6 +23,8 @@ QUIET_SECONDS = 30.0  # pickling starts with a pass that sends nothing
 IMPORT_SECONDS = 120.0  # unpickling imports all that the cells did, and giving up loses everything
 SECONDS_PER_BYTE = 1 / (2 * MIB)
 
+NO_MEMORY = "too large for the memory that is free"
+
 _tags = itertools.count(1)
 
 
@@ -30,12 +34,25 @@ class VariablesError(KernelPoolError):
         self.failure = Failure(reason, detail)
 
 
+class SavedVariables(NamedTuple):
+    # One stream, cut so that what a cell did not change gives the same parts again.
+    parts: tuple[Span, ...]
+    unsaved: tuple[tuple[str, str], ...] = ()  # the variables that it lacks, each with the reason
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def chunks(self) -> Iterator[bytes]:
+        return (chunk for part in self.parts for chunk in part.chunks())
+
+
 def new_tag() -> int:
     """Names one checkpoint or restore, so that a late call cannot meet the next one."""
     return next(_tags)
 
 
-async def pull(kernel: Kernel, tag: int) -> Span:
+async def pull(kernel: Kernel, tag: int) -> SavedVariables:
     """The bytes of the checkpoint that the kernel took under this tag."""
     deadline = time.monotonic() + QUIET_SECONDS
     window = deque(kernel.call("pull", tag=tag) for _ in range(3))
@@ -52,7 +69,7 @@ async def pull(kernel: Kernel, tag: int) -> Span:
             if blob.size > 2 * kernel.limits.memory:
                 raise VariablesError("too_large")
             if len(frame.body) < CHUNK:
-                return blob.last(blob.size)
+                return SavedVariables((blob.last(blob.size),))
             deadline += CHUNK * SECONDS_PER_BYTE
             window.append(kernel.call("pull", tag=tag))
     except OSError as error:
@@ -61,7 +78,7 @@ async def pull(kernel: Kernel, tag: int) -> Span:
         kernel.call("drop", tag=tag)
 
 
-async def push(kernel: Kernel, variables: Span) -> tuple[tuple[str, str], ...]:
+async def push(kernel: Kernel, variables: SavedVariables) -> tuple[tuple[str, str], ...]:
     """Restore into a fresh kernel, and name each variable that did not come back, with the reason.
 
     After VariablesError the kernel is of no use.
