@@ -57,8 +57,8 @@ class Rig:
         self.engine = engine
         self.live: list[Sandbox] = []
 
-    async def start(self) -> Sandbox:
-        self.live.append(sandbox := await self.backend.start())
+    async def start(self, *, full_share: bool = False) -> Sandbox:
+        self.live.append(sandbox := await self.backend.start(full_share=full_share))
         return sandbox
 
     async def destroy(self, sandbox: Sandbox) -> Ending:

@@ -151,7 +151,8 @@ async def test_going_over_the_memory_limit_ends_as_an_oom(
 
 
 async def test_promotion_raises_the_cpu_share_and_leaves_every_limit(open_backend: Opener) -> None:
-    sandbox = await (await open_backend(limits=Limits(cpus=0.25))).start()
+    rig = await open_backend(limits=Limits(cpus=0.25))
+    sandbox = await rig.start()
     settings = """
         names = "cpu.weight cpu.max memory.max memory.swap.max pids.max"
         names += " cpu/cpu.shares cpu/cpu.cfs_quota_us memory/memory.limit_in_bytes"
@@ -164,6 +165,7 @@ async def test_promotion_raises_the_cpu_share_and_leaves_every_limit(open_backen
     high, *after = await ask(sandbox, settings)
     assert high > low
     assert after == limits
+    assert await ask(await rig.start(full_share=True), settings) == [high, *limits]
     assert limits in ([25000, 2**30, 0, 128], [25000, 2**30, 2**30, 128])
     assert await ask(sandbox, SPIN) < 0.4
 

@@ -7,6 +7,8 @@ import dataclasses
 import itertools
 import os
 import platform
+import re
+import signal
 import subprocess
 import sys
 import threading
@@ -25,7 +27,7 @@ from kernelpool.image import folders
 from kernelpool.verify import verify
 from support.cells import BLOW_UP
 from support.daemons import wait_until
-from support.embedded import traces
+from support.embedded import is_running, parent_of, shim_of, traces
 from support.needs import need_program, need_root
 
 from .probe import ask
@@ -157,6 +159,8 @@ async def test_destroy_wakes_the_reader_and_leaves_nothing(open_backend, runtime
     ending = await rig.destroy(sandbox)
     assert await reading == b""
     assert (ending.oom, ending.engine_lost, traces(sandbox.id)) == (False, False, [])
+    assert len(os.listdir("/proc/self/fd")) <= files + 1  # the fork server's socket
+    await rig.backend.close()
     assert len(os.listdir("/proc/self/fd")) <= files
 
 
@@ -177,8 +181,67 @@ def test_nothing_outlives_an_owner_that_is_killed(image, role):
     with owner(image, role, "oci") as process:
         sandbox_id = alive(process)
         assert traces(sandbox_id)
+        server = parent_of(shim_of(sandbox_id))
+        assert parent_of(server) == process.pid
         process.kill()
         wait_until(lambda: not traces(sandbox_id), "the sandbox to follow its owner", 30)
+        wait_until(lambda: not is_running(server), "the fork server to follow its owner", 30)
+
+
+async def test_shims_share_a_fork_server_that_they_can_do_without(open_backend):
+    rig = await open_backend()
+    first, second = await rig.start(), await rig.start()
+    [server] = {parent_of(shim_of(each.id)) for each in (first, second)}
+    for pid in (server, shim_of(first.id)):
+        os.kill(pid, signal.SIGTERM)  # as a service manager sends to all
+    assert parent_of(shim_of((await rig.start()).id)) == server
+    os.kill(server, signal.SIGKILL)
+    wait_until(lambda: not is_running(server), "the fork server to die")
+    successor = parent_of(shim_of((await rig.start()).id))
+    assert await ask(first, "1") == 1
+    assert not (await rig.destroy(first)).engine_lost
+    wait_until(lambda: not traces(first.id), "init to reap the shim")
+    for sandbox in list(rig.live):
+        await rig.destroy(sandbox)
+    await rig.backend.close()
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in (server, successor))
+
+
+async def test_hung_shim_or_fork_server_is_killed(open_backend, monkeypatch):
+    rig = await open_backend()
+    sandbox = await rig.start()
+    shim = shim_of(sandbox.id)
+    server = parent_of(shim)
+    for pid in (shim, server):
+        os.kill(pid, signal.SIGSTOP)
+    with monkeypatch.context() as patch:
+        patch.setattr("kernelpool.backends.oci.sandbox._ANSWER_SECONDS", 0.1)
+        with pytest.raises(BackendError, match="does not answer"):
+            await rig.start()
+    assert await ask(await rig.start(), "1") == 1
+    assert not is_running(server)
+    monkeypatch.setattr("kernelpool.backends.oci.sandbox._ANSWER_SECONDS", 3)
+    assert (await rig.destroy(sandbox)).engine_lost
+    wait_until(lambda: not traces(sandbox.id), "init to reap the sandbox")
+
+
+async def test_runc_runs_once_for_a_sandbox_that_is_awaited(open_backend, tmp_path):
+    runc, calls = tmp_path / "runc", tmp_path / "calls"
+    runc.write_text(f'#!/bin/sh\necho "$*" >>{calls}\nexec runc "$@"\n')
+    runc.chmod(0o755)
+    rig = await open_backend(runtime=str(runc))
+    sandbox = await rig.start(full_share=True)
+    await sandbox.promote()
+    assert await ask(sandbox, "1") == 1
+    root = f"/run/kernelpool/kernelpool-{sandbox.id}/state"
+    assert " running " in subprocess.check_output(["runc", "--root", root, "list"], text=True)
+    await rig.destroy(sandbox)
+    # Only runc knows how to remove what systemd made for it.
+    expected = ["create", *["delete"] * Host.detect(None).cgroups.systemd]
+    assert (
+        re.findall(rf" (create|start|update|delete) .*{sandbox.id}", calls.read_text()) == expected
+    )
+    assert traces(sandbox.id) == []
 
 
 async def test_start_cancelled_at_any_moment_leaves_nothing(open_backend, names):
@@ -218,7 +281,7 @@ async def test_image_whose_folder_is_gone_is_provided_again(open_backend, tmp_pa
 async def test_killed_shim_is_made_up_for_by_the_owner(open_backend):
     rig = await open_backend()
     sandbox = await rig.start()
-    sandbox._shim._process.kill()
+    os.kill(shim_of(sandbox.id), signal.SIGKILL)
     assert await ask(sandbox, "1") == 1
     assert sandbox.id not in await rig.backend.sweep()
     assert (await rig.destroy(sandbox)).engine_lost
@@ -230,8 +293,7 @@ async def test_sweep_takes_only_what_has_neither_owner_nor_shim(
 ):
     rig = await open_backend()
     live, orphan = await rig.start(), await rig.backend.start()
-    orphan._shim._process.kill()
-    orphan._shim._process.wait()
+    os.kill(shim_of(orphan.id, own_state), signal.SIGKILL)
     orphan._shim.stream.close()
     orphan._shim._control.close()
     wait_until(lambda: not any("process" in t for t in traces(orphan.id)), "the sandbox to exit")

@@ -5,13 +5,29 @@ from contextlib import suppress
 from pathlib import Path
 
 
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def shim_of(sandbox_id, state="/run/kernelpool"):
+    """The pid of a sandbox's shim, which is the parent of its first process."""
+    return parent_of(int(Path(state, f"kernelpool-{sandbox_id}/pid").read_text()))
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())  # a zombie has none
+    return False
+
+
 def traces(sandbox_id):
     """Every process, cgroup, mount and state folder that bears a sandbox's id."""
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             described = (process / "cmdline").read_bytes() + (process / "cgroup").read_bytes()
-            if f"kernelpool-{sandbox_id}".encode() in described:
+            is_shim = (process / "comm").read_bytes() == f"kp-{sandbox_id[:12]}\n".encode()
+            if is_shim or f"kernelpool-{sandbox_id}".encode() in described:
                 found.append(f"process {process.name}")
     mounts = Path("/proc/self/mountinfo").read_text().splitlines()
     found += [f"mount {line.split()[4]}" for line in mounts if sandbox_id in line]

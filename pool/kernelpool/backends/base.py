@@ -63,8 +63,11 @@ class Backend(Protocol):
     async def open(self, spec: Spec) -> Engine:
         """Reach the engine, check that it can apply every restriction, and provide the image."""
 
-    async def start(self) -> Sandbox:
-        """Start a sandbox, within a bounded time. Failing or cancelled, it leaves nothing."""
+    async def start(self, *, full_share: bool = False) -> Sandbox:
+        """Start a sandbox, within a bounded time. Failing or cancelled, it leaves nothing.
+
+        With `full_share` it begins as `promote` would leave it, which saves a call to the engine.
+        """
 
     async def sweep(self) -> list[str]:
         """Remove what dead owners left, never a live pool's sandboxes, and return the ids.

@@ -73,6 +73,21 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+@contextmanager
+def message_sockets() -> Iterator[tuple[socket.socket, socket.socket]]:
+    """Our end, which never blocks, and a child process's, which is closed here afterwards."""
+    with _sockets_lock:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        _sockets.update((ours, theirs))
+    ours.setblocking(False)
+    with theirs:
+        try:
+            yield ours, theirs
+        except BaseException:
+            ours.close()
+            raise
+
+
 class Link:
     """A full-duplex byte stream. Input stays in the kernel until it is asked for."""
 

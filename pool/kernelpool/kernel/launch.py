@@ -97,7 +97,7 @@ async def start_kernel(
 
     It warms with a low share of the CPU, unless and until somebody is waiting: `needed`.
     """
-    sandbox = await backend.start()
+    sandbox = await backend.start(full_share=needed.is_set())
     kernel = Kernel(sandbox, settings.limits)
     waiting = asyncio.ensure_future(needed.wait())
 

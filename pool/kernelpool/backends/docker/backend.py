@@ -67,15 +67,15 @@ class DockerBackend:
             api.endpoint.product.lower(), host.memory, host.cpus, api.endpoint.remote, facts
         )
 
-    async def start(self) -> Sandbox:
+    async def start(self, *, full_share: bool = False) -> Sandbox:
         try:
             try:
-                return await self._launch()
+                return await self._launch(full_share)
             except EngineError as refusal:
                 if "no such image" not in refusal.reason.lower():
                     raise
             await self._restore_image()
-            return await self._launch()
+            return await self._launch(full_share)
         except EngineError as refusal:
             raise self._explain(refusal) from None
 
@@ -124,10 +124,10 @@ class DockerBackend:
         await asyncio.shield(_spawn(self._launches, trial.destroy()))
         return APPARMOR_NAME
 
-    async def _launch(self) -> Container:
+    async def _launch(self, full_share: bool = False) -> Container:
         # The daemon finishes a request even when its sender hangs up, so none is cut short.
         container = Container(*await self._connect())
-        launch = _spawn(self._launches, self._create_and_start(container))
+        launch = _spawn(self._launches, self._create_and_start(container, full_share))
         try:
             await asyncio.shield(launch)
         except asyncio.CancelledError:
@@ -135,10 +135,12 @@ class DockerBackend:
             raise
         return container
 
-    async def _create_and_start(self, container: Container) -> None:
+    async def _create_and_start(self, container: Container, full_share: bool) -> None:
         config = restrictions.container_config(
             self._spec, self._host, self._image, self._owner, apparmor=self._apparmor
         )
+        if full_share and "CpuShares" in config["HostConfig"]:
+            config["HostConfig"]["CpuShares"] = policy.FULL_SHARES
         if self._host.podman:
             config = podman.adapt(config, self._spec)
         try:

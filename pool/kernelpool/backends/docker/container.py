@@ -50,7 +50,7 @@ class Container:
     async def create(self, config: Mapping[str, Any]) -> list[str]:
         """Returns the daemon's warnings."""
         self._state = await self._events.watch(self._name)
-        self._low_priority = "CpuShares" in config["HostConfig"]
+        self._low_priority = config["HostConfig"].get("CpuShares", FULL_SHARES) < FULL_SHARES
         response = await self._api.call("POST", "/containers/create", {"name": self._name}, config)
         self._id = response.data["Id"]
         return list(response.data.get("Warnings") or ())

@@ -67,7 +67,7 @@ class KubernetesBackend:
         cpus = max(_CPUS, math.ceil(2 * spec.limits.cpus))
         return Engine("kubernetes", memory, cpus, remote=True, facts=facts)
 
-    async def start(self) -> Sandbox:
+    async def start(self, *, full_share: bool = False) -> Sandbox:
         pod, gaps = await self._confined()
         try:
             restrictions.require(gaps | self._gaps, self._spec)

@@ -15,6 +15,7 @@ from ..profiles import APPARMOR_NAME
 from ..threads import in_daemon_thread
 from . import plans, state
 from .cgroups import RESTRICTIONS
+from .fork_server import ForkServer
 from .host import Host
 from .images import provide_root
 from .roots import Root
@@ -34,6 +35,7 @@ class OciBackend:
     def __init__(self) -> None:
         self._apparmor = False
         self._pid = os.getpid()
+        self._server = ForkServer()
         self._restoring: asyncio.Future[Root] | None = None
         self._removals = Tasks()  # `close` waits for these
 
@@ -53,18 +55,18 @@ class OciBackend:
         }
         return Engine("oci", host.memory, host.cpus, False, facts)
 
-    async def start(self) -> Sandbox:
+    async def start(self, *, full_share: bool = False) -> Sandbox:
         if os.getpid() != self._pid:
             raise BackendError("This pool belongs to the parent process. Open a new one here.")
         root = self._root.path
         try:
             try:
-                return await self._launch()
+                return await self._launch(full_share)
             except RuntimeFailed:
                 if await in_thread(root.is_dir):
                     raise
             await self._restore_root()
-            return await self._launch()
+            return await self._launch(full_share)
         except RuntimeFailed as failure:
             raise self._explain(failure) from None
 
@@ -78,6 +80,7 @@ class OciBackend:
         if self._restoring is not None:
             self._restoring.cancel()
         await self._removals.wait()
+        await self._server.aclose()
 
     async def _provide_root(self) -> Root:
         return await in_daemon_thread(lambda: provide_root(self._host, self._spec.image))
@@ -109,7 +112,7 @@ class OciBackend:
         await self._remove(trial)
         return APPARMOR_NAME
 
-    async def _launch(self) -> OciSandbox:
+    async def _launch(self, full_share: bool = False) -> OciSandbox:
         spec, host, name = self._spec, self._host, state.new_name()
         try:
             plan = await in_thread(
@@ -118,7 +121,9 @@ class OciBackend:
         except OSError as error:
             raise RuntimeFailed(str(error)) from error
         resources = plan["config"]["linux"]["resources"]
-        sandbox = OciSandbox(plan, low_priority="shares" in resources.get("cpu", ()))
+        if full_share and "shares" in resources.get("cpu", ()):
+            resources["cpu"]["shares"] = policy.FULL_SHARES
+        sandbox = OciSandbox(plan, server=self._server)
         try:
             await sandbox.created()
             fix = f"use another runtime, as {host.runtime.kind} took the limit and did not set it"

@@ -54,6 +54,7 @@ class Cgroups:
     parent: str = ""  # of the sandboxes' cgroups, below the root
     systemd: bool = False  # it makes them, and must be asked to
     lacks: Mapping[str, str] = field(default_factory=dict)  # restriction -> the fix
+    hierarchies: tuple[str, ...] = ()  # where v1 has them mounted
 
     def setting(self, name: str) -> str | None:
         """config.json's cgroupsPath."""
@@ -64,8 +65,7 @@ class Cgroups:
     def folders(self, name: str) -> list[str]:
         """Every cgroup that a runtime may make for a sandbox."""
         if self.version == "v1":
-            mounted = (file.parent for file in ROOT.glob("*/cgroup.procs"))
-            return [f"{each}{self.parent}/{name}" for each in mounted if not each.is_symlink()]
+            return [f"{each}{self.parent}/{name}" for each in self.hierarchies]
         return [] if self.version == "none" else [str(self._folder(name, ""))]
 
     def own_parents(self) -> list[str]:
@@ -149,7 +149,10 @@ def _v1() -> Cgroups:
             lacks[kind] = _NO_SWAP_ACCOUNT
         elif kind == "cpu" and not (ROOT / controller / file).exists():
             lacks[kind] = "use a kernel that was built with CONFIG_CFS_BANDWIDTH"
-    return Cgroups("none" if set(lacks) == RESTRICTIONS else "v1", _PARENT, lacks=lacks)
+    mounted = (file.parent for file in ROOT.glob("*/cgroup.procs"))
+    hierarchies = tuple(str(each) for each in mounted if not each.is_symlink())
+    version = "none" if set(lacks) == RESTRICTIONS else "v1"
+    return Cgroups(version, _PARENT, lacks=lacks, hierarchies=hierarchies)
 
 
 def _v2(granted: Path, parent: str, systemd: bool, fix: str) -> Cgroups:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Callable, Sequence
+from contextlib import aclosing
 from pathlib import Path
 
 from ...errors import BackendError
 from ...image import folders, recipe
 from ...mounts import check_mounts
 from . import plans
+from .fork_server import ForkServer
 from .host import Host
 from .roots import Root
 from .runtime import cause
@@ -36,13 +38,18 @@ def provide_root(host: Host, image: str | None) -> Root:
 def runner(host: Host) -> folders.Runner:
     def run(folder: Path, command: Sequence[str], on_line: Callable[[str], None]) -> str | None:
         root = Root("", folder, {"PATH": _PATH, **recipe.load().environment})
-        return asyncio.run(_run(host, plans.for_build(host, root, command), on_line))
+        plan = plans.for_build(host, root, command)
+
+        async def build() -> str | None:
+            async with aclosing(ForkServer()) as server:
+                return await _run(host, OciSandbox(plan, server=server), on_line)
+
+        return asyncio.run(build())
 
     return run
 
 
-async def _run(host: Host, plan: plans.Plan, on_line: Callable[[str], None]) -> str | None:
-    sandbox = OciSandbox(plan)
+async def _run(host: Host, sandbox: OciSandbox, on_line: Callable[[str], None]) -> str | None:
     try:
         await sandbox.created()
         await sandbox.start()

@@ -121,13 +121,17 @@ def _plan(
         ],
         "linux": linux,
     }
+    folder, runc = str(Path(state.folder(), name)), host.runtime.kind == "runc"
     return {
         "name": name,
-        "folder": str(Path(state.folder(), name)),
+        "folder": folder,
         "runtime": host.runtime.command(systemd=cgroups.systemd),
         "cgroups": cgroups.folders(name),
         "parent_cgroups": cgroups.own_parents(),
         "oom_file": cgroups.oom_file(name),
+        "start_fifo": f"{folder}/state/{name}/exec.fifo" if runc else None,
+        # Otherwise `delete` only removes the cgroups and the state, as the shim does anyway.
+        "needs_delete": not runc or cgroups.systemd or cgroups.version == "none",
         "links": {},
         "config": config,
     }

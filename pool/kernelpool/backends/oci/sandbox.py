@@ -6,10 +6,9 @@ import asyncio
 import json
 import logging
 import os
-import subprocess
-import sys
+import signal
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 from ...errors import BackendError
@@ -19,7 +18,7 @@ from ..link import Link
 from ..policy import FULL_SHARES
 from ..threads import in_daemon_thread
 from . import shim, state
-from .runtime import environment
+from .fork_server import ForkServer, exit_of
 
 log = logging.getLogger("kernelpool")
 
@@ -34,7 +33,10 @@ class RuntimeFailed(BackendError):
 class ShimProcess:
     """A process that runs shim.py, which describes what is said here."""
 
-    def __init__(self, plan: Mapping[str, Any]) -> None:
+    def __init__(self, server: ForkServer, plan: Mapping[str, Any]) -> None:
+        self._server = server
+        self._pid = 0  # until it has told us
+        self._hung = False
         self._lock = asyncio.Lock()
         self._received = b""
         self._ending: Ending | None = None
@@ -43,30 +45,24 @@ class ShimProcess:
                 Link.pipes() as (self._control, stdin, stdout),
                 Link.pipes() as (self.stream, *stream),
             ):
-                arguments = [plan["name"], *map(str, stream)]
-                self._process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", shim.__file__, *arguments],
-                    stdin=stdin,
-                    stdout=stdout,
-                    pass_fds=stream,
-                    stderr=subprocess.DEVNULL,
-                    cwd="/",
-                    env=environment(),
-                    start_new_session=True,
-                )
+                # Linux keeps 15 bytes of a process's name.
+                name = f"kp-{plan['name'].removeprefix(state.PREFIX)[:12]}"
+                server.fork(name, (stdin, stdout, *stream))
         except OSError as error:
             raise BackendError(
                 f"Could not start a sandbox's shim: {error}. "
                 "Check this process's limits on open files and processes (`ulimit -a`)."
             ) from error
-        self.send(plan)
+        # As text, which the shim writes out as it is: parsed, it would stay in its memory.
+        self.send({**plan, "config": json.dumps(plan["config"])} if "config" in plan else plan)
 
     def send(self, message: object) -> None:
         self._control.write(json.dumps(message).encode() + b"\n")
 
     async def outcome(self) -> None:
         """Of what was last sent. Raises RuntimeFailed."""
-        message = await self._receive()
+        while (message := await self._receive()) and "pid" in message:
+            pass
         if message is None:
             raise RuntimeFailed("its shim was killed, or does not answer")
         if error := message.get("error"):
@@ -81,24 +77,29 @@ class ShimProcess:
         finally:
             self._control.close()
             self.stream.close()
-        # The link has closed, so it is exiting; or else it hangs, and a sweep must take over.
-        self._process.kill()
-        for _ in range(500):
-            if self._process.poll() is not None:
-                break
-            await asyncio.sleep(0.002)
+        if self._pid:
+            # One that hangs still holds its link, so the number cannot be another's.
+            if self._hung:
+                with suppress(ProcessLookupError):
+                    os.kill(self._pid, signal.SIGKILL)
+            await exit_of(lambda: not os.path.exists(f"/proc/{self._pid}"))
+        elif self._hung:
+            self._server.kill()
         return self._ending
 
     async def _receive(self) -> dict[str, Any] | None:
         async with self._lock:
             while b"\n" not in self._received:
-                more = False
-                with suppress(OSError, asyncio.TimeoutError):
-                    more = await within(self._fill(), _ANSWER_SECONDS)
-                if not more:
+                try:
+                    if not await within(self._fill(), _ANSWER_SECONDS):
+                        self._hung = False
+                        return None
+                except (OSError, asyncio.TimeoutError):
+                    self._hung = True
                     return None
             line, _, self._received = self._received.partition(b"\n")
         message: dict[str, Any] = json.loads(line)
+        self._pid = message.get("pid", self._pid)
         if "ending" in message:
             self._ending = Ending(**message["ending"])
         return message
@@ -113,12 +114,13 @@ class ShimProcess:
 class OciSandbox:
     """A Sandbox. Its maker calls `created` and `start`, and `destroy` if either fails."""
 
-    def __init__(self, plan: Mapping[str, Any], *, low_priority: bool = False) -> None:
+    def __init__(self, plan: Mapping[str, Any], *, server: ForkServer) -> None:
         self.id = str(plan["name"]).removeprefix(state.PREFIX)
         self._folder = plan["folder"]
-        self._low_priority = low_priority
+        cpu = plan["config"]["linux"]["resources"].get("cpu", {})
+        self._low_priority = cpu.get("shares", FULL_SHARES) < FULL_SHARES
         self._owner = os.getpid()
-        self._shim = ShimProcess(plan)
+        self._shim = ShimProcess(server, plan)
 
     async def created(self) -> None:
         """Wait until it stands within its cgroup. It has run nothing yet."""
@@ -164,5 +166,6 @@ async def remove_orphan(folder: str, *, even_if_running: bool = False) -> bool:
         # Reading another process's /proc entry waits for as long as that process is stuck.
         if not even_if_running and await in_daemon_thread(lambda: state.is_running(plan)):
             return False
-        await ShimProcess(plan).end()
+        async with aclosing(ForkServer()) as server:
+            await ShimProcess(server, plan).end()
         return not os.path.exists(folder)

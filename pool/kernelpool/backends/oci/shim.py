@@ -1,12 +1,15 @@
-"""A program that makes one sandbox, waits for its end or its owner's, and removes every trace.
+"""A program that forks a shim for each sandbox of one pool.
 
-It does a daemon's job. It runs in a session of its own, so it outlives `kill -9` of the owner,
-and it imports nothing of kernelpool, so it starts fast.
+A shim makes one sandbox, waits for its end or its owner's, and removes every trace. It does a
+daemon's job. It runs in a session of its own, so it outlives `kill -9` of the owner. A fork costs
+far less time and memory than a new interpreter, and this imports nothing of kernelpool.
 
-Its stdin and stdout lead to the owner, and carry lines of JSON. Its arguments are the sandbox's
-name, for `ps`, and two descriptors: the sandbox's stdin and stdout, whose bytes never pass here.
+The first process, the fork server, has a socket as its stdin and exits when that ends. Each message
+there is a name for `ps` with four descriptors: the shim's stdin and stdout, and the sandbox's,
+whose bytes never pass here. The shim's lead to the owner, and carry lines of JSON.
 
     owner                              shim
+                                  <-   {"pid": its own}
     the plan                      ->   {"error": text or null}, once the sandbox is created
     a command for the runtime     ->   {"error": text or null}
     null, or the end of input     ->   {"ending": ...}, also unasked when the sandbox exits
@@ -18,11 +21,12 @@ from __future__ import annotations
 
 import ctypes
 import fcntl
+import gc
 import json
 import os
 import select
 import signal
-import sys
+import socket
 import time
 
 TYPE_CHECKING = False  # importing typing would take longer than all the rest
@@ -35,9 +39,42 @@ PLAN = "plan.json"
 
 _OWNER, _TO_OWNER = 0, 1
 _STDERR_TAIL = 8 * 1024
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _MNT_DETACH = 2
 _MS_NOSUID_NODEV = ctypes.c_ulong(2 | 4)
+_libc = ctypes.CDLL(None)
+
+
+def fork_shims() -> None:
+    # A service manager signals every process, while the owner may still be saving sessions.
+    for ignored in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(ignored, lambda *_: None)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Linux reaps the shims
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    owner, prctl = socket.socket(fileno=_OWNER), _libc.prctl
+    gc.freeze()  # a collection in a shim would copy every page that it shares
+    while True:
+        name, descriptors, *_ = socket.recv_fds(owner, 64, 4)
+        if not name:
+            return
+        try:
+            if not os.fork():
+                try:
+                    os.setsid()
+                    prctl(_PR_SET_NAME, name, 0, 0, 0)
+                    # The runtime exits once it has made the sandbox, whose exit code comes to us.
+                    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+                    for number in (_OWNER, _TO_OWNER):
+                        os.dup2(descriptors[number], number)
+                        os.close(descriptors[number])
+                    Shim(descriptors[2:]).serve()
+                finally:
+                    os._exit(0)
+        except OSError as error:
+            _send(descriptors[_TO_OWNER], {"error": f"its shim could not be forked: {error}"})
+        for number in descriptors:
+            os.close(number)
 
 
 class Shim:
@@ -45,15 +82,9 @@ class Shim:
         self._stream = stream
         for number in stream:
             os.set_inheritable(number, False)
-        self._libc = ctypes.CDLL(None)
-        # The runtime exits once it has made the sandbox, whose exit code then comes to us.
-        self._libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        # A service manager signals every process, while the owner may still be saving sessions.
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
         self._null = os.open(os.devnull, os.O_RDWR)
         self._received = b""
         self._owner_gone = False
@@ -64,6 +95,7 @@ class Shim:
         self._oom = False
         self._pid = 0
         self._stderr = self._parent_lock = -1
+        self._reply(pid=os.getpid())
         self._plan: dict[str, Any] = self._next_line() or {}
 
     def serve(self) -> None:
@@ -78,7 +110,8 @@ class Shim:
                 error = self._create()
                 self._reply(error=error)
                 while not error and (command := self._next_line()):
-                    self._reply(error=self._run(command)[0])
+                    started = command == ["start"] and self._start_through_fifo()
+                    self._reply(error=None if started else self._run(command)[0])
         finally:
             self._end()
 
@@ -92,13 +125,13 @@ class Shim:
             if plan.pop("exec_root", False) and os.statvfs(folder).f_flag & os.ST_NOEXEC:
                 # If it fails, so does the runtime.
                 root = os.fsencode(f"{folder}/root")
-                self._libc.mount(b"tmpfs", root, b"tmpfs", _MS_NOSUID_NODEV, b"mode=755,size=1m")
+                _libc.mount(b"tmpfs", root, b"tmpfs", _MS_NOSUID_NODEV, b"mode=755,size=1m")
             for path, target in plan.pop("links").items():
                 os.makedirs(os.path.dirname(f"{folder}/root{path}"), exist_ok=True)
                 os.symlink(target, f"{folder}/root{path}")
-            for name, content in (("config.json", plan.pop("config")), (PLAN, plan)):
-                with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
-                    json.dump(content, file)
+            for name, content in (("config.json", plan.pop("config")), (PLAN, json.dumps(plan))):
+                with open(f"{folder}/{name}", "wb") as file:
+                    file.write(content.encode())
             create = ["create", "--bundle", folder, "--pid-file", f"{folder}/pid"]
             error, self._stderr = self._run(create, self._stream)
             if not error:
@@ -108,6 +141,22 @@ class Shim:
             return error
         except OSError as fault:
             return str(fault)
+
+    def _start_through_fifo(self) -> bool:
+        """Do what `runc start` does, without the cost of running it. False if it is still to do."""
+        if not (path := self._plan["start_fifo"]):
+            return False
+        try:
+            fifo = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            return False
+        # The created process waits for a reader, writes a byte, and executes the command.
+        self._open_pipes.add(fifo)
+        self._tails[fifo] = b""
+        self._wait(lambda: bool(self._tails[fifo]) or self._pid in self._exits, COMMAND_SECONDS)
+        if self._tails[fifo]:
+            os.unlink(path)
+        return bool(self._tails[fifo])
 
     def _end(self) -> None:
         if self._pid and self._pid not in self._exits:
@@ -119,7 +168,8 @@ class Shim:
         for number in self._stream:
             os.close(number)
         self._note_oom()
-        self._run(["delete", "--force"])
+        if self._pid not in self._exits or self._plan["needs_delete"]:
+            self._run(["delete", "--force"])
         # A runtime that was killed halfway knows nothing of the cgroups that it made.
         deadline = time.monotonic() + COMMAND_SECONDS
         while not (gone := all(map(_remove_cgroup, self._plan["cgroups"]))):
@@ -129,7 +179,7 @@ class Shim:
         if gone:  # else the folder stays, for a sweep to try again
             # Newer versions of gVisor keep a network namespace mounted at the second.
             for mounted in ("root", "state/null-netns"):
-                self._libc.umount2(os.fsencode(f"{self._plan['folder']}/{mounted}"), _MNT_DETACH)
+                _libc.umount2(os.fsencode(f"{self._plan['folder']}/{mounted}"), _MNT_DETACH)
             _remove_folder(self._plan["folder"])
         self._release_parent_cgroups()
         stderr = self._tails.get(self._stderr, b"").decode(errors="replace")
@@ -184,12 +234,7 @@ class Shim:
         return json.loads(line) if whole and not self._owner_gone else None
 
     def _reply(self, **message: object) -> None:
-        data = json.dumps(message).encode() + b"\n"
-        try:
-            while data:
-                data = data[os.write(_TO_OWNER, data) :]
-        except OSError:
-            self._owner_gone = True
+        self._owner_gone |= not _send(_TO_OWNER, message)
 
     def _wait(self, done: Callable[[], bool], seconds: float | None = None) -> bool:
         deadline = None if seconds is None else time.monotonic() + seconds
@@ -219,8 +264,9 @@ class Shim:
             self._owner_gone = not data
         elif data:
             self._tails[source] = (self._tails[source] + data)[-_STDERR_TAIL:]
-            # What a sandbox writes here costs time that no limit of its own counts.
-            time.sleep(0.001)
+            if source == self._stderr:
+                # What a sandbox writes here costs time that no limit of its own counts.
+                time.sleep(0.001)
         else:
             self._open_pipes.remove(source)
 
@@ -247,6 +293,16 @@ class Shim:
                 self._oom |= words[words.index(b"oom_kill") + 1] != b"0"
             except (OSError, ValueError):
                 self._oom_file = None
+
+
+def _send(pipe: int, message: dict[str, object]) -> bool:
+    data = json.dumps(message).encode() + b"\n"
+    try:
+        while data:
+            data = data[os.write(pipe, data) :]
+    except OSError:
+        return False
+    return True
 
 
 def _remove_cgroup(path: str) -> bool:
@@ -277,4 +333,4 @@ def _remove_folder(path: str) -> None:
 
 
 if __name__ == "__main__":
-    Shim([int(number) for number in sys.argv[2:]]).serve()
+    fork_shims()
