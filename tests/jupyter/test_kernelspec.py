@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import nbclient
 import nbformat
@@ -196,3 +197,16 @@ def test_install_keeps_secrets_private_and_other_kernels_whole(command, installe
         assert (done.returncode, done.stderr.count("\n")) == (2, 1) and cause in done.stderr
     assert (other / "kernel.json").read_text() == '{"argv": ["R"]}'
     shutil.rmtree(other)
+
+
+def test_kernelspec_that_a_release_installed_starts_with_its_settings(installed, start):
+    """The files are as that release wrote them, but for two paths. Never write them again."""
+    folder = installed.with_name("released")
+    shutil.copytree(Path(__file__).with_name("released_kernelspec"), folder)
+    spec = (folder / "kernel.json").read_text()
+    spec = spec.replace("PYTHON", sys.executable).replace("FOLDER", str(folder))
+    (folder / "kernel.json").write_text(spec)
+    _, client = start("released")
+    assert printed(client, WHERE) == SANDBOXED
+    size = "disk = os.statvfs('.'); print(disk.f_blocks * disk.f_frsize)"
+    assert printed(client, size) == f"{64 * 2**20}\n"
