@@ -16,6 +16,8 @@ class FileInfo:
 
 @dataclass(frozen=True)
 class Variable:
+    """A name that a cell has bound, with its type's name and a short summary of its value."""
+
     name: str
     type: str
     summary: str

@@ -1,6 +1,7 @@
 """What `connect` adds to the contract that tests/contract holds it to."""
 
 import asyncio
+import gc
 import http.server
 import json
 import os
@@ -218,3 +219,30 @@ def test_services_file_names_and_sizes_are_not_trusted(liar, tmp_path, path, siz
     assert os.listdir(tmp_path) == ["into"]
     assert sorted(os.listdir(tmp_path / "into")) == ["a", "link"]
     assert (tmp_path / "into/a").read_text() == "0123"
+
+
+def test_handle_that_woke_its_session_does_not_reach_the_keys_next_one(make_server, tmp_path):
+    server = make_server(store=tmp_path / "store", max_sessions=1)
+    with connect(server.url, token=TOKEN) as pool:
+        chat = pool.lease("chat")
+        evaluate(chat, "x = 1")
+        pool.lease().close()  # which suspends the first, to make room
+        gc.collect()  # now only the store has it
+        assert evaluate(chat, "x") == 1
+        assert pool.get("chat") is chat
+        server.http.delete("/v1/sessions/chat").raise_for_status()
+        pool.lease("chat")
+        with pytest.raises(Closed, match="was closed"):
+            chat.run("1")
+
+
+def test_log_names_a_session_with_no_key_whose_cell_ends_after_it(remote, caplog):
+    caplog.set_level("INFO", "kernelpool.server")
+    session = remote.lease()
+    cell = running(session)
+    session.close()
+    assert cell.result().status == "interrupted"
+    logged = [r for r in caplog.records if r.msg in ("lease", "cell", "lease_end")]
+    names = {record.msg: record.fields.get("session") for record in logged}
+    assert names["lease"].startswith("~")
+    assert names["cell"] == names["lease_end"] == names["lease"]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..config import Settings, arguments_of, check_key, with_arguments
 from ..pool import LocalPool
 from ..records import Stats
-from ..relay import OnOutput, relay
+from ..relay import OnOutput, Running, relay
 from ..result import Result
 from ..session import Checkpoint
 from ..session.tools import Functions, Toolbox
@@ -101,7 +101,9 @@ class AsyncPoolBase:
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
     ) -> Result:
         """Run one cell in a sandbox of its own. The arguments are those of a session's `run`."""
-        return await relay(lambda sink: self._core.start(code, timeout, sink), on_output)
+        if on_output is None:  # in the caller's own task, so a cancellation ends the lease at once
+            return await self._core.run(code, timeout, None)
+        return await relay(lambda sink: Running.of(self._core.run(code, timeout, sink)), on_output)
 
     async def describe(self) -> str:
         """The sandboxes, for a tool's description: limits, packages, what lasts, no network."""

@@ -14,7 +14,7 @@ from ..errors import BackendError, Closed, check_process, pool_closed
 from ..kernel import COMMAND, Kernel, Message, start_kernel
 from ..mounts import check_mounts
 from ..records import Stats
-from ..relay import OutputSink, Running
+from ..relay import OutputSink
 from ..result import Result
 from ..session import Checkpoint, LocalSession
 from ..session.recovery.checkpoint import state_of
@@ -85,15 +85,12 @@ class LocalPool:
         """How one of the latest leases ended."""
         return self._leases.endings.get(lease_id)
 
-    def start(self, code: str, timeout: float | None, sink: OutputSink | None) -> Running[Result]:
-        async def run() -> Result:
-            session = await self.lease_for_one(code, timeout)
-            try:
-                return await session.start(code, timeout, sink).result()
-            finally:
-                session.end()
-
-        return Running.of(run())
+    async def run(self, code: str, timeout: float | None, sink: OutputSink | None) -> Result:
+        session = await self.lease_for_one(code, timeout)
+        try:
+            return await session.start(code, timeout, sink).result()
+        finally:
+            session.end()
 
     async def lease_for_one(self, code: str, timeout: float | None) -> LocalSession:
         # A bad argument should not cost a sandbox.

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..limits import Limits
 from ..records import Stats
-from ..relay import OutputSink, Running
+from ..relay import OutputSink
 from ..result import Result
 from ..session import Checkpoint
 from ..session.recovery.checkpoint import state_of
@@ -21,7 +21,7 @@ from ..tasks import in_thread, resolve
 from ..wire import EVENTS, to_segment
 from .http_client import HttpClient
 from .replies import NotFound, record_of
-from .session import Body, RemoteSession, Request, cell_body, read_cell
+from .session import RemoteSession, Request, cell_body, read_cell
 
 CLOSE_SECONDS = 5
 NO_TOOLS = (
@@ -71,10 +71,8 @@ class ServicePool:
         await self.open()
         return list(map(self._handle, (await self.http.ask("GET", "/sessions"))["sessions"]))
 
-    def start(self, code: str, timeout: float | None, sink: OutputSink | None) -> Running[Result]:
-        return Running.of(self._run(cell_body(code, timeout), sink))
-
-    async def _run(self, cell: Body, sink: OutputSink | None) -> Result:
+    async def run(self, code: str, timeout: float | None, sink: OutputSink | None) -> Result:
+        cell = cell_body(code, timeout)
         await self.open()
         async with self.http.open("POST", "/run", cell, events=bool(sink)) as reply:
             return (await read_cell(self.http, reply, sink))[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+import weakref
 
 from ..config import check_key
 from ..errors import Closed
@@ -31,6 +32,7 @@ class Tenant:
         self._pool = pool
         self._prefix = f"{id}/"
         self._unkeyed: Registry[LocalSession] = Registry()
+        self._adopted: weakref.WeakSet[LocalSession] = weakref.WeakSet()  # ended ones too
 
     async def lease(
         self, key: str | None = None, restore: Checkpoint | None = None
@@ -68,7 +70,7 @@ class Tenant:
 
     def owns(self, session: LocalSession) -> bool:
         if session.key is None:
-            return self._unkeyed.get(self.id, self.name_of(session)) is session
+            return session in self._adopted
         return session.key.startswith(self._prefix)
 
     def key_of(self, session: LocalSession) -> str | None:
@@ -85,5 +87,6 @@ class Tenant:
 
     def _adopt(self, session: LocalSession) -> LocalSession:
         if session.key is None:
+            self._adopted.add(session)
             self._unkeyed.add(self.id, self.name_of(session), session, session)
         return session

@@ -12,7 +12,7 @@ from ..api.pool import AsyncPoolBase
 from ..api.protocols import PoolCore, SessionCore
 from ..config import check_key
 from ..records import Stats
-from ..relay import OnOutput
+from ..relay import OnOutput, Running
 from ..result import Result
 from ..session import Checkpoint
 from ..session.tools import Functions, Toolbox
@@ -93,7 +93,9 @@ class PoolBase:
     def run(
         self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
     ) -> Result:
-        return self._portal.relay(lambda sink: self._core.start(code, timeout, sink), on_output)
+        return self._portal.relay(
+            lambda sink: Running.of(self._core.run(code, timeout, sink)), on_output
+        )
 
     def describe(self) -> str:
         return self._portal.call(self._core.describe)

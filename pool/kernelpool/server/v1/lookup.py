@@ -36,6 +36,8 @@ async def find(request: Request, segment: str, create: bool = False) -> LocalSes
         # The store keeps no ids, so any handle may reach what comes from it.
         if not session or not (service.settings.store is not None or session.id == lease):
             raise Closed("The session has ended, or the service was restarted.")
+        if session.lifecycle.asleep:  # it takes the handle's id, so the handle learns of its end
+            session.id = lease[:16]
     elif create:
         session = await tenant.find_or_lease(name)
     elif not (session := await tenant.get(name)):

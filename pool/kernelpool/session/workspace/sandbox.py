@@ -23,16 +23,16 @@ class SandboxWorkspace:
         kernel: Callable[[], Awaitable[Kernel]],
     ) -> None:
         self.capacity = settings.limits.workspace
-        self._timeout = settings.control_timeout
+        self._settings = settings
         self._in_use = in_use
         self._kernel = kernel
 
     async def transfer(self, work: Callable[[FileTransfer], Awaitable[T]]) -> T:
         with self._in_use():
             try:
-                return await work(Transfer(await self._kernel(), self._timeout))
+                return await work(Transfer(await self._kernel(), self._settings.control_timeout))
             except SandboxEnded:
-                return await work(Transfer(await self._kernel(), self._timeout))
+                return await work(Transfer(await self._kernel(), self._settings.control_timeout))
 
     async def read(self, name: str) -> bytes:
         await read_into(content := io.BytesIO(), self, name)
