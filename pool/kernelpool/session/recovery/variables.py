@@ -7,23 +7,28 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from ...errors import KernelPoolError
 from ...kernel import Exchange, Kernel, Message
 from ...kernel_image.guest.frames import CHUNK, Frame
 from ...limits import MIB
-from ...tasks import read_in_thread, resolve, settled
+from ...tasks import in_thread, read_in_thread, resolve, settled
 from ...text import one_line
 from .. import notices
 from ..blob import Blob, Span
 from ..losses import Failure
+from . import records
 
 QUIET_SECONDS = 30.0  # pickling starts with a pass that sends nothing
 IMPORT_SECONDS = 120.0  # unpickling imports all that the cells did, and giving up loses everything
 SECONDS_PER_BYTE = 1 / (2 * MIB)
 
+# Why a variable that has a pickle was not saved. For any other, the reason is pickle's error.
 NO_MEMORY = "too large for the memory that is free"
+CRASHED = "saving it crashed"
+STALLED = "saving it did not end"
 
 _tags = itertools.count(1)
 
@@ -69,13 +74,17 @@ async def pull(kernel: Kernel, tag: int) -> SavedVariables:
             if blob.size > 2 * kernel.limits.memory:
                 raise VariablesError("too_large")
             if len(frame.body) < CHUNK:
-                return SavedVariables((blob.last(blob.size),))
+                return await in_thread(partial(_examine, blob.last(blob.size)))
             deadline += CHUNK * SECONDS_PER_BYTE
             window.append(kernel.call("pull", tag=tag))
     except OSError as error:
         raise VariablesError("host", str(error.strerror)) from error
     finally:
         kernel.call("drop", tag=tag)
+
+
+def _examine(stream: Span) -> SavedVariables:
+    return SavedVariables(records.split(stream), records.unsaved(stream))
 
 
 async def push(kernel: Kernel, variables: SavedVariables) -> tuple[tuple[str, str], ...]:
@@ -103,9 +112,4 @@ async def push(kernel: Kernel, variables: SavedVariables) -> tuple[tuple[str, st
     if error := exchange.transcript.error():
         raise VariablesError("load_error", one_line(f"{error.name}: {error.value}", 100))
     kernel.call("drop", tag=tag)
-    lost = exchange.reply.get("lost")
-    return tuple(
-        (one_line(str(pair[0]), 40), one_line(str(pair[1]), 60))
-        for pair in (lost[:1000] if isinstance(lost, list) else ())
-        if isinstance(pair, list) and len(pair) == 2
-    )
+    return records.named_reasons(exchange.reply.get("lost"))
