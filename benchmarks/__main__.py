@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import os
 import platform
+import resource
 from pathlib import Path
 
-from . import cells, chart, checkpoints, density, growth, lifecycle
+from . import cells, chart, checkpoints, density, growth, lifecycle, throughput
 from .timing import HEADER
 
 USUAL = (
@@ -18,23 +19,28 @@ USUAL = (
     lifecycle.cold_starts,
     lifecycle.files,
     density.idle,
-    density.throughput,
+    throughput.throughput,
     density.service_load,
     checkpoints.checkpoints,
     growth.tenfold,
     density.crowd,
 )
-PARTS = {part.__name__: part for part in (*USUAL, checkpoints.sleepers)}
+ON_REQUEST = (checkpoints.sleepers, density.crowd_embedded)
+PARTS = {part.__name__: part for part in (*USUAL, *ON_REQUEST)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all but sleepers if none")
+    parser.add_argument(
+        "parts", nargs="*", help=f"of {', '.join(PARTS)}; the last two only if named"
+    )
     parser.add_argument("--scale", type=float, default=1, help="0.2 takes a fifth of the samples")
     parser.add_argument("--chart", type=Path, default=Path("docs/latency.png"))
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part named {min(unknown)}")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for the crowd
     print(
         f"{os.cpu_count()} cores, Python {platform.python_version()}, load {os.getloadavg()[0]:.1f}"
     )

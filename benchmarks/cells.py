@@ -31,6 +31,13 @@ PANDAS = (
     "df = pd.read_csv(io.StringIO('city,sales\\n' + 'a,{n}\\nb,2\\n' * 200))\n"
     "df.groupby('city').sales.agg(['mean', 'sum'])"
 )
+_LIBRARIES = "import pandas, matplotlib.pyplot, seaborn, scipy.stats, sklearn"
+# A new interpreter in the same sandbox, which times the imports alone.
+_COLD_LIBRARIES = f"""
+import subprocess, sys
+code = "from time import perf_counter as now; t = now(); {_LIBRARIES}; print(now() - t)"
+float(subprocess.check_output([sys.executable, "-I", "-c", code])) * 1000
+"""
 _JOB = """
 rng = np.random.default_rng({n})
 df = pd.DataFrame({{'k': rng.integers(0, 5000, 2_000_000), 'v': rng.random(2_000_000)}})
@@ -114,6 +121,14 @@ def first_cells(scale: float) -> Iterator[Row]:
                     for turn in range(2):
                         taken = milliseconds(checked(session), cell)
                         times.setdefault((name, turn), []).append(taken)
+        loaded, cold = [], []
+        for _ in range(max(int(3 * scale), 1)):
+            with pool.lease() as session:
+                pool.wait()
+                loaded.append(milliseconds(checked(session), _LIBRARIES))
+                cold.append(float(checked(session)(_COLD_LIBRARIES).value))
     for name in ("pandas", "plot"):
         first, again = (median(times[name, turn]) for turn in range(2))
         yield Row(f"first {name} cell", first, "ms", "the same cell again", again, 1.3)
+    imports = "importing pandas, pyplot, seaborn, scipy.stats and sklearn"
+    yield Row(imports, median(loaded), "ms", "a cold interpreter", median(cold), 0.05)

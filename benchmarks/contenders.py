@@ -22,6 +22,10 @@ from kernelpool.backends.profiles import seccomp_profile
 
 Run = Callable[[str], object]
 
+NO_SNAPSHOT = "no snapshot"
+# A short preload, as one would choose where every sandbox has to import it.
+WITHOUT_SNAPSHOT = {"snapshot": False, "preload": ("numpy", "pandas", "matplotlib.pyplot")}
+
 
 def checked(session: Any) -> Callable[[str], kernelpool.Result]:
     def run(code: str) -> kernelpool.Result:
@@ -46,6 +50,7 @@ def has_runc() -> bool:
 def kinds_of_start() -> dict[str, dict[str, Any]]:
     kinds: dict[str, dict[str, Any]] = {
         "default preload": {"backend": "docker"},
+        NO_SNAPSHOT: {"backend": "docker", **WITHOUT_SNAPSHOT},
         "preload=()": {"backend": "docker", "preload": ()},
     }
     if has_runc():

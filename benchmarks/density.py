@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
 import gc
 import os
 import random
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
-from kernelpool import AsyncPool, Pool, Session
+from kernelpool import Pool, Session
 
 from . import load
 from .cells import small
-from .contenders import checked, kinds_of_start
-from .timing import Row, median, milliseconds, status_field
+from .contenders import NO_SNAPSHOT, WITHOUT_SNAPSHOT, checked
+from .timing import Row, machine_cpu_seconds, median, milliseconds, proc_size
+
+_SPARE_MEMORY = 4 * 10**9
+_LARGEST_SANDBOX = 250 * 10**6
+_REST_SECONDS = 3
 
 _USAGE = """
 import os
@@ -33,79 +37,80 @@ def _usage(session: Session) -> tuple[float, float]:
 
 
 def idle(scale: float) -> Iterator[Row]:
-    seconds = max(20 * scale, 2)
-    with Pool(warm=0, preload=()) as lean, Pool(warm=0) as full:
-        for name, pool, most in (("preload=()", lean, 50), ("default preload", full, 130)):
+    seconds = max(10 * scale, 2)
+    with Pool(warm=0, **WITHOUT_SNAPSHOT) as pool:
+        yield Row(f"idle sandbox, {NO_SNAPSHOT}: private memory", _usage(pool.lease())[0], "MB")
+    for name, options, most in (("preload=()", {"preload": ()}, 50), ("default preload", {}, 25)):
+        with Pool(warm=0, **options) as pool:
             session = pool.lease()
-            yield Row(
-                f"idle sandbox, {name}: anonymous memory", _usage(session)[0], "MB", at_most=most
-            )
-        before, start = _usage(session)[1], _usage(session)[1]
-        time.sleep(seconds)
-        spent = _usage(session)[1] - start - (start - before)  # less the cell that asks
-        yield Row("idle sandbox: CPU", max(spent, 0) / seconds / 10, "% of a core")
+            memory = _usage(session)[0]
+            yield Row(f"idle sandbox, {name}: private memory", memory, "MB", at_most=most)
+            if not options:
+                yield Row("idle sandbox: CPU", _idle_percent(session, seconds), "% of a core")
+
+
+def _idle_percent(session: Session, seconds: float) -> float:
+    before, start = _usage(session)[1], _usage(session)[1]
+    time.sleep(seconds)
+    spent = _usage(session)[1] - start - (start - before)  # less the cell that asks
+    return max(spent, 0) / seconds / 10
 
 
 def crowd(scale: float) -> Iterator[Row]:
-    count = max(int(200 * scale), 10)
-    with Pool(max_sessions=count, preload=()) as pool:  # with pandas, 200 would need over 20 GB
+    return _crowd(scale, "docker", "Docker")
+
+
+def crowd_embedded(scale: float) -> Iterator[Row]:
+    return _crowd(scale, "oci", "runc")
+
+
+def _crowd(scale: float, backend: str, name: str) -> Iterator[Row]:
+    wanted = max(int(500 * scale), 4)
+
+    def cells(pick: list[Session]) -> float:
+        numbers = range(max(int(1000 * scale), 20))
+        return median([milliseconds(checked(random.choice(pick)), small(n)) for n in numbers])
+
+    def converse(_: int) -> Session:
+        session = pool.lease()
+        for number in range(7):
+            checked(session)(small(number))
+        return session
+
+    with Pool(backend=backend, max_sessions=wanted) as pool, ThreadPoolExecutor(8) as clients:
         sessions = [pool.lease()]
         pool.wait()
-
-        def cells(pick: list[Session]) -> float:
-            return median(
-                [milliseconds(checked(random.choice(pick)), small(n)) for n in range(2000)]
-            )
-
-        alone = cells(sessions)
-        gc.collect()
-        before = status_field("self", "RssAnon")
-        sessions += asyncio.run(_gather(pool, count - 1))
+        alone, before = cells(sessions), _memory()
+        # Where there is no snapshot they may not all fit, and the machine must not run out.
+        while len(sessions) < wanted and proc_size("meminfo", "MemAvailable") > _SPARE_MEMORY:
+            batch = min(_SPARE_MEMORY // _LARGEST_SANDBOX, wanted - len(sessions))
+            sessions += clients.map(converse, range(batch))
         pool.wait()
-        for session in sessions:
-            for number in range(7):
-                checked(session)(small(number))
         one, any_one = cells(sessions[-1:]), cells(sessions)
-        gc.collect()
-        each = (status_field("self", "RssAnon") - before) / (count - 1) / 1e6
+        busy, after = machine_cpu_seconds(), _memory()
+        time.sleep(_REST_SECONDS)
+        resting = (machine_cpu_seconds() - busy) / _REST_SECONDS * 100
+        descriptors = len(os.listdir("/proc/self/fd"))
+    count = len(sessions)
+    machine, own = (
+        (now - then) / max(count - 1, 1) for now, then in zip(after, before, strict=True)
+    )
+    yield Row(f"idle sessions, default preload, {name}", count, "", at_least=wanted)
+    yield Row("with them, the whole machine's memory in use", after[0], "MB")
+    yield Row("the whole machine's memory a session", machine, "MB")
+    yield Row("the pool's own memory a session", own, "MB", at_most=0.5)
+    yield Row("with them, the whole machine's CPU", resting, "% of a core")
+    yield Row("with them, the pool's descriptors", descriptors, "")
     among = f"small cell among {count} live sessions"
     yield Row(f"{among}, the same session", one, "ms", "one session", alone, 1.5)
     yield Row(f"{among}, a random one each time", any_one, "ms", "one session", alone, 1.5)
-    yield Row("host memory a session", each, "MB", at_most=0.5)
 
 
-async def _gather(pool: Pool, count: int) -> list[Session]:
-    return await asyncio.gather(*(asyncio.to_thread(pool.lease) for _ in range(count)))
-
-
-def _cpu_seconds() -> tuple[float, float]:
-    """The whole machine's: busy, and in all."""
-    with open("/proc/stat") as stat:
-        ticks = [int(n) for n in stat.readline().split()[1:9]]
-    rate = os.sysconf("SC_CLK_TCK")
-    return (sum(ticks) - ticks[3] - ticks[4]) / rate, sum(ticks) / rate
-
-
-async def _sustain(seconds: float, **options: object) -> tuple[float, float, float]:
-    async with AsyncPool(**options) as pool:
-        done = 0
-
-        async def converse() -> None:
-            nonlocal done
-            while True:
-                async with pool.lease() as session:
-                    for number in range(5):
-                        assert (await session.run(small(number))).ok
-                done += 1
-
-        clients = [asyncio.create_task(converse()) for _ in range(8)]
-        await asyncio.sleep(5)  # past the warm pool, to the steady rate
-        first, (busy, total) = done, _cpu_seconds()
-        await asyncio.sleep(seconds)
-        count, (busy_now, total_now) = done - first, _cpu_seconds()
-        for client in clients:
-            assert client.cancel(), client.exception()
-    return count / seconds, (busy_now - busy) / count, 100 * (busy_now - busy) / (total_now - total)
+def _memory() -> tuple[float, float]:
+    """In MB: all that the machine cannot reclaim, and this process's share."""
+    gc.collect()
+    used = proc_size("meminfo", "MemTotal") - proc_size("meminfo", "MemAvailable")
+    return used / 1e6, proc_size("self/status", "RssAnon") / 1e6
 
 
 def service_load(scale: float) -> Iterator[Row]:
@@ -117,10 +122,3 @@ def service_load(scale: float) -> Iterator[Row]:
     yield Row(f"{name}: lost, crossed or wrong, of {report['turns']:,}", failed, "", at_most=0)
     yield Row(f"{name}: the server's memory at the end", report["memory_mib"][-1], "MiB")
     yield Row(f"{name}: its growth, middle third to last", report["memory_growth_mib"], "MiB")
-
-
-def throughput(scale: float) -> Iterator[Row]:
-    for name, options in kinds_of_start().items():
-        rate, cost, busy = asyncio.run(_sustain(max(20 * scale, 8), **options))
-        yield Row(f"conversations a second, {name}", rate, "")
-        yield Row(f"CPU a conversation, {name} (machine {busy:.0f}% busy)", cost, "s")

@@ -30,8 +30,9 @@ def leases(scale: float) -> Iterator[Row]:
             pool.wait()
             times[ONE_SHOT].append(milliseconds(contenders.one_shot(command), f"print({number})"))
             with pool.lease():
-                time.sleep(0.3)  # into the middle of the refill that this lease has caused
-                assert pool.stats().starting
+                while not pool.stats().starting:  # the refill that this lease causes
+                    time.sleep(0.005)
+                time.sleep(0.05)
                 started = time.perf_counter()
                 session = pool.lease()
                 checked(session)(small(number))

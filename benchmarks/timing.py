@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import ge, le
 from typing import Any
 
 Samples = list[float]
@@ -20,18 +22,20 @@ class Row:
     against: str = ""
     other: float | None = None  # the figure for `against`, in the same unit
     at_most: float | None = None  # the target: for the ratio if there is one, else for the value
+    at_least: float | None = None
 
     @property
     def judged(self) -> float:
         return self.value / self.other if self.other else self.value
 
     def line(self) -> str:
-        other = f"{self.against}: {_figure(self.other)} {self.unit}" if self.other else ""
+        other = f"{self.against}: {_figure(self.other)} {self.unit}".strip() if self.other else ""
         ratio = f"{self.judged:.3f}" if self.other else ""
         target = ""
-        if self.at_most is not None:
-            verdict = "met" if self.judged <= self.at_most else "**missed**"
-            target = f"≤ {self.at_most:g}{'' if self.other else ' ' + self.unit}: {verdict}"
+        for sign, bound, meets in (("≤", self.at_most, le), ("≥", self.at_least, ge)):
+            if bound is not None:
+                wanted = f"{sign} {round(bound, 3):g} {'' if self.other else self.unit}".strip()
+                target = f"{wanted}: {'met' if meets(self.judged, bound) else '**missed**'}"
         value = f"{_figure(self.value)} {self.unit}".strip()
         return f"| {self.measure} | {value} | {other} | {ratio} | {target} |"
 
@@ -68,7 +72,14 @@ def interleaved(
     return samples
 
 
-def status_field(pid: int | str, name: str) -> int:
-    """A size from /proc/PID/status, in bytes."""
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(f"{name}:"))
+def proc_size(file: str, name: str) -> int:
+    """A size from a file such as /proc/meminfo, in bytes."""
+    with open(f"/proc/{file}") as sizes:
+        return next(int(line.split()[1]) * 1024 for line in sizes if line.startswith(f"{name}:"))
+
+
+def machine_cpu_seconds() -> float:
+    """What all processes and Linux itself have used, so an engine's daemons count too."""
+    with open("/proc/stat") as stat:
+        user, nice, system, _, _, irq, softirq = map(int, stat.readline().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
