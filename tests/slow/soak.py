@@ -1,7 +1,8 @@
-"""Runs many leases through one pool on Docker, and counts all that should never happen.
+"""Runs many leases through one pool, and counts all that should never happen.
 
     python tests/slow/soak.py                  # 1,000 leases, 16 at a time
     python tests/slow/soak.py --leases 30 --at-once 4
+    python tests/slow/soak.py --leases 10000 --backend oci    # the cheapest lease
 
 Every fifth lease meets an OOM, a timeout or a crash. Each leaves a marker and looks for the
 others'. The exit status is 0 only if every count is zero.
@@ -17,21 +18,24 @@ from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 
+from benchmarks.timing import machine_cpu_seconds
 from kernelpool import AsyncPool, Limits
+from support import containers, embedded
 from support.cells import BLOW_UP, LOOP, PROCESSES, SEGFAULT, value_of
-from support.containers import watching
 
 # Starts share the cores with each other and with the cells, so a slow call is not yet a hung one.
 # These are far above what a loaded machine needs, and a hung call stays hung.
 CELL_SECONDS = 120
 HUNG_SECONDS = 600
-# Python's allocator keeps some of what it has freed. A leak of 10 KiB a lease would pass this.
+# Python's allocator keeps some of what it has freed. In 1,000 leases, a leak of 10 KiB each would
+# exceed this.
 MEMORY_SLACK_MIB = 8
 
 FAULTS = (
     ("oom", BLOW_UP, CELL_SECONDS),
-    ("timeout", LOOP, 1),
+    ("timeout", LOOP, 0.2),
     ("crashed", SEGFAULT, CELL_SECONDS),
     ("crashed", "import os; os.kill(os.getpid(), 9)", CELL_SECONDS),
 )
@@ -115,14 +119,10 @@ class Soak:
         await asyncio.gather(*(self.work(shared) for _ in range(at_once)))
         await within_reason(self.pool.wait())
         # A sandbox is destroyed in the background, and holds descriptors until then.
-        await within_reason(self.at_rest())
+        await within_reason(self.pool._core._tasks.wait())
         gc.collect()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return len(os.listdir("/proc/self/fd")), pages * os.sysconf("SC_PAGE_SIZE") // 2**20
-
-    async def at_rest(self):
-        while (await self.pool.stats()).starting or self.pool._core._tasks._running:
-            await asyncio.sleep(0.1)
 
 
 class Hung(Exception):
@@ -139,27 +139,32 @@ async def within_reason(call):
     return task.result()
 
 
-async def soak(leases, at_once):
-    options = {"preload": (), "limits": Limits(memory="256m"), "timeout": CELL_SECONDS}
-    with watching() as containers:
+async def soak(leases, at_once, backend, preload):
+    # Each OOM fills the limit, so it is kept small.
+    options = {"backend": backend, "timeout": CELL_SECONDS}
+    if preload:
+        options |= {"limits": Limits(memory="512m")}
+    else:
+        options |= {"limits": Limits(memory="256m"), "preload": ()}
+    with (embedded if backend == "oci" else containers).watching() as remains:
         pool = AsyncPool(max_sessions=at_once, lease_timeout=HUNG_SECONDS, **options)
         run = Soak(pool)
         try:
             await pool.wait()
-            assert containers(), "the count of containers left would see none of this pool's"
+            assert remains(), "the count of containers left would see none of this pool's"
             # The first leases pay for imports and buffers, so growth is counted from after them.
             first = min(max(leases // 10, at_once), leases // 2)
             descriptors, memory = await run.round(range(first), at_once)
             descriptors_after, memory_after = await run.round(range(first, leases), at_once)
         finally:
             await within_reason(pool.close())
-        run.counts["containers left"] = len(containers())
+        run.counts["containers left"] = len(remains())
     run.counts["descriptors gained"] = max(descriptors_after - descriptors, 0)
     run.counts[COUNTS[-1]] = max(memory_after - memory - MEMORY_SLACK_MIB, 0)
     print(
         f"descriptors {descriptors} to {descriptors_after}, memory {memory} to {memory_after} MiB"
     )
-    print(f"sandboxes ended: {(await pool.stats()).ends}")
+    print(await pool.stats())
     return run.counts
 
 
@@ -167,13 +172,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--leases", type=int, default=1000, help="default: 1000")
     parser.add_argument("--at-once", type=int, default=16, help="default: 16")
+    parser.add_argument("--backend", choices=("docker", "oci"), default="docker")
+    parser.add_argument("--preload", action="store_true", help="the default preload, not none")
     options = parser.parse_args()
     if min(options.leases, options.at_once) < 1:
         parser.error("--leases and --at-once must be 1 or more")
     os.environ.setdefault("KERNELPOOL_BASE", "host")
-    started = time.monotonic()
-    counts = asyncio.run(soak(options.leases, options.at_once))
+    started, busy = time.monotonic(), machine_cpu_seconds()
+    counts = asyncio.run(soak(**vars(options)))
+    cpu = (machine_cpu_seconds() - busy) / options.leases * 1000
     print(f"{options.leases} leases, {options.at_once} at once, {time.monotonic() - started:.0f} s")
+    print(f"{cpu:.0f} ms of the whole machine's CPU time a lease")
     for name, count in counts.items():
         print(f"{count:6}  {name}")
     return int(any(counts.values()))
