@@ -42,6 +42,9 @@ MAX_PER_CELL = 100_000
 CHUNK = 512 * 1024
 TUNNEL_CHUNK = 64 * 1024
 TUNNEL_WINDOW = 4
+# What `structured=True` adds to a displayed item.
+TABLE_TYPE = "application/vnd.kernelpool.table+json"
+CHART_TYPE = "application/vnd.kernelpool.chart+json"
 
 _HEADER = struct.Struct("!BIII")
 HEADER_SIZE = _HEADER.size

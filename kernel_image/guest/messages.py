@@ -11,6 +11,7 @@ from . import frames
 from .config import Config
 
 _BUNDLES = ("display_data", "update_display_data", "execute_result")
+_AS_DATA = {frames.TABLE_TYPE, frames.CHART_TYPE}
 _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=json_default).encode
 
 
@@ -78,6 +79,9 @@ def _pack_bundle(config: Config, content: dict[str, Any], meta: dict[str, Any]) 
         meta["text"] = len(body)
         return body
     meta["text"] = len(dump(short))
+    if len(body) - meta["text"] > config["rich_output"] and _AS_DATA & data.keys():
+        meta["dropped"] = 1  # asking for its data must not cost a plot its picture
+        body = dump(content | {"data": {k: v for k, v in data.items() if k not in _AS_DATA}})
     if len(body) - meta["text"] > config["rich_output"]:
         meta["dropped"] = 1
         body = dump(content | {"data": {"text/plain": short}, "metadata": {}})

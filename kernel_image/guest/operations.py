@@ -10,6 +10,7 @@ _MODULES = {
     "prepare": "warmup",
     "packages": "warmup",
     "variables": "namespace",
+    "scale": "pictures",
     "checkpoint": "checkpoints",
     "restore": "checkpoints",
 }

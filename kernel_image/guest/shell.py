@@ -23,7 +23,7 @@ from IPython.core.error import UsageError
 from traitlets import Type
 from traitlets.config import Config
 
-from . import nested_loops, operations
+from . import fences, libraries, nested_loops, operations
 
 
 def configuration() -> Config:
@@ -124,6 +124,8 @@ class SandboxKernel(IPythonKernel):
         index = next(packages, len(sys.path))
         sys.path[index:index] = ["", self._workspace]
         self.shell.first_path = tuple(sys.path)
+        self.shell.input_transformer_manager.cleanup_transforms.insert(0, fences.without_fences)
+        libraries.adapt()
         nested_loops.allow()
         self._keep_async_context()
 
@@ -161,7 +163,13 @@ class SandboxKernel(IPythonKernel):
             from . import tools
 
             tools.bind(parent["content"]["kernelpool_tools"])
-        await super().execute_request(stream, ident, parent)
+        if parent["content"].get("kernelpool_structured"):
+            from . import structured
+
+            with structured.enabled(self.shell):
+                await super().execute_request(stream, ident, parent)
+        else:
+            await super().execute_request(stream, ident, parent)
 
     async def do_execute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         # The finder trusts a folder's mtime, which is too coarse for a file written a moment ago.
@@ -180,6 +188,9 @@ class SandboxKernel(IPythonKernel):
         return reply
 
     def _operate(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
-        reply = operations.perform(self.shell, request["content"])
+        # As in a cell, `get_ipython` is a builtin. pandas chooses its display options by that,
+        # whether it is preloaded or a checkpoint imports it.
+        with self.shell.builtin_trap:
+            reply = operations.perform(self.shell, request["content"])
         assert self.session
         self.session.send(stream, "kernelpool_reply", reply, request, ident)

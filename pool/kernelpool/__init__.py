@@ -1,11 +1,12 @@
 """Warm, stateful, isolated Python kernels for AI agents. Only the names in __all__ are public."""
 
 from .api import AsyncPool, AsyncSession
+from .charts import Chart
 from .errors import BackendError, Closed, KernelPoolError, LimitExceeded, PoolBusy
 from .limits import Limits
 from .records import FileInfo, Stats, Variable
 from .remote import connect, connect_async
-from .result import CellError, Image, Result
+from .result import CellError, Image, Result, Table
 from .session import Checkpoint
 from .sync import Pool, Session
 
@@ -14,6 +15,7 @@ __all__ = [
     "AsyncSession",
     "BackendError",
     "CellError",
+    "Chart",
     "Checkpoint",
     "Closed",
     "FileInfo",
@@ -26,6 +28,7 @@ __all__ = [
     "Result",
     "Session",
     "Stats",
+    "Table",
     "Variable",
     "connect",
     "connect_async",

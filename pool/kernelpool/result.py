@@ -9,15 +9,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from .charts import Chart
 from .limits import format_size, whole_number
 from .records import FileInfo
-from .text import listing, one_line, plain, shorten
+from .rendering import Page
+from .text import listing, one_line, shorten, without_escapes
 
 Status = Literal["ok", "error", "timeout", "oom", "crashed", "interrupted"]
 Fate = Literal["kept", "restored", "lost"]
 Output = dict[str, Any]
-
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/svg+xml")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,17 @@ class Image:
         Path(path).write_bytes(self.data)
 
 
+@dataclass(frozen=True)
+class Table:
+    """The start of a data frame that a cell displayed. The counts are of the whole frame."""
+
+    columns: list[str]
+    types: list[str]
+    rows: list[list[Any]] = field(repr=False)
+    row_count: int
+    column_count: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """A cell's outcome. docs/api.md describes each field."""
@@ -49,6 +60,8 @@ class Result:
     value: str | None = None
     error: CellError | None = None
     images: list[Image] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list, repr=False)
     files: list[FileInfo] = field(default_factory=list)
     seconds: float = 0.0
@@ -68,6 +81,8 @@ class Result:
                 {"mime": image.mime, "data": base64.b64encode(image.data).decode()}
                 for image in self.images
             ],
+            "tables": [asdict(table) for table in self.tables],
+            "charts": [asdict(chart) for chart in self.charts],
             "outputs": copy.deepcopy(self.outputs),
             "files": [{"path": file.path, "size": file.size} for file in self.files],
         }
@@ -78,51 +93,26 @@ class Result:
         The notice and the error's name and message stay even if `max_chars` has no room for them.
         """
         room = whole_number("max_chars", max_chars, 1) - len(self.notice or "") - 2
-        body = _outputs_text(self.outputs, self.error)
+        errors = [output for output in self.outputs if output["output_type"] == "error"]
+        # The cell's own error comes last. Others come from a __repr__, or from drawing a plot.
+        own_error = errors[-1] if self.error and errors else None
+        page = Page(output for output in self.outputs if output is not own_error)
         if self.files:
             names = [f"{one_line(f.path, 60)} ({format_size(f.size)})" for f in self.files]
-            body = f"{body}\n[files written: {listing(names, 20)}]".lstrip("\n")
-        error = ""
+            page.add_item(f"[files written: {listing(names, 20)}]")
+        body, error = page.text(room), ""
         if self.error:
             error = _error_text(self.error, max(room // 2, room - len(body)))
-        parts = (shorten(body, room - len(error)), error, self.notice)
+            body = page.text(room - len(error))
+        parts = (body, error, self.notice)
         return "\n".join(part for part in parts if part) or shorten("(no output)", max_chars)
-
-
-def _outputs_text(outputs: list[Output], error: CellError | None) -> str:
-    """Everything but the cell's own error. Others come from a __repr__, or from drawing a plot."""
-    errors = [output for output in outputs if output["output_type"] == "error"]
-    own_error = errors[-1] if error and errors else None
-    pieces = ["\n"]
-    for output in outputs:
-        if output["output_type"] == "stream":
-            pieces.append(output["text"])
-        elif output is not own_error:
-            pieces.append("\n" * (not pieces[-1].endswith("\n")) + _item_text(output))
-    return plain("".join(pieces)).strip("\n")
-
-
-def _item_text(output: Output) -> str:
-    if output["output_type"] == "error":
-        if output["ename"] in ("KeyboardInterrupt", "CancelledError"):  # where it was stopped
-            return shorten("\n".join(line.rstrip() for line in output["traceback"]), 1000) + "\n"
-        return shorten(f"{output['ename']}: {output['evalue'].strip()}", 1000) + "\n"
-    if not (data := output["data"]):
-        return ""
-    if mime := next((mime for mime in IMAGE_TYPES if mime in data), None):
-        return f"[{mime}: {one_line(data.get('text/plain', 'an image'), 80)}]\n"
-    text = data.get("text/plain", "")
-    if not text or text.startswith("<IPython."):  # only a placeholder for the richer form
-        richer = ("text/markdown", "text/latex", "application/json", "text/html")
-        text = next((data[mime] for mime in richer if mime in data), text)
-    return f"{text}\n"
 
 
 def _error_text(error: CellError, room: int) -> str:
     # A carriage return in the message must not erase the name before it.
     headline = f"{error.name}: {error.value}" if error.value else error.name
     headline, traceback = (
-        plain(t.replace("\r", "\n")).strip() for t in (headline, error.traceback)
+        without_escapes(t.replace("\r", "\n")).strip() for t in (headline, error.traceback)
     )
     if error.name not in traceback:
         traceback = f"{traceback}\n{headline}".strip()

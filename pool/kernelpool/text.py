@@ -40,14 +40,6 @@ def without_escapes(text: str) -> str:
     return _ESCAPES.sub("", text)
 
 
-def plain(text: str) -> str:
-    """What a terminal would end up showing: no escapes, and a progress bar's last state only."""
-    text = without_escapes(text)
-    if "\r" in text:
-        text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-    return text
-
-
 def one_line(text: str, size: int = 300) -> str:
     line = " ".join(without_escapes(encodable(text[: size * 8])).split())
     return line if len(line) <= size else line[: size - 1] + "…"

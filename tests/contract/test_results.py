@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from kernelpool import LimitExceeded, Result, Variable
+from kernelpool import Chart, LimitExceeded, Result, Table, Variable
 from support.cells import GATED, SLEEP, evaluate, in_thread, running
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
@@ -135,3 +135,28 @@ def test_callers_mistakes_raise_and_cost_nothing(shared_session):
         shared_session.run("#" * (4 * 2**20 + 1))
     assert shared_session.run("1").state == "kept"
     assert shared_session.sandbox_id == sandbox
+
+
+def test_structured_result_has_its_tables_and_charts(pool, shared_session):
+    code = """
+import pyarrow
+display({'application/vnd.plotly.v1+json': {'data': [], 'layout': {'title': 'Rain'}}}, raw=True)
+pyarrow.table({'day': ['Mon', 'Tue'], 'mm': [1.5, None]})
+"""
+    table = Table(["day", "mm"], ["string", "double"], [["Mon", 1.5], ["Tue", None]], 2, 2)
+    chart = Chart("plotly", "Rain", {"data": [], "layout": {"title": "Rain"}})
+    streamed = shared_session.run(code, structured=True, on_output=lambda _: None)
+    for result in (streamed, pool.run(code, structured=True)):
+        assert (result.tables, result.charts) == ([table], [chart])
+    plain = shared_session.run(code)
+    assert (plain.tables, plain.charts, plain.to_text()) == ([], [], streamed.to_text())
+    assert list(plain.outputs[-1]["data"]) == ["text/plain"]
+    with pytest.raises(TypeError, match="structured must be True or False"):
+        shared_session.run(code, structured="no")
+
+
+async def test_structured_result_in_the_asyncio_api(async_pool):
+    code = "import pyarrow; pyarrow.table({'n': [7]})"
+    assert (await async_pool.run(code, structured=True)).tables[0].rows == [[7]]
+    async with async_pool.lease() as session:
+        assert (await session.run(code, structured=True)).tables[0].rows == [[7]]

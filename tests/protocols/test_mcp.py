@@ -98,7 +98,7 @@ async def test_plots_and_image_files_come_as_images(server):
     plot = "import matplotlib.pyplot as plt; plt.plot([1, 3, 2]); plt.savefig('plot.jpg')"
     odd = (
         "import os, base64\n"
-        "for data in (b'no picture', b'GIF89a' + os.urandom(2**21)):\n"
+        "for data in (b'no picture', b'GIF89a' + bytes([9, 0, 9, 0]) + os.urandom(2**19)):\n"
         "    display({'image/png': base64.b64encode(data).decode()}, raw=True)"
     )
     async with connect(server) as client:
@@ -126,13 +126,15 @@ async def test_awkward_files_and_arguments_get_a_cause(server):
         assert await call(client, "read_file", path="bin", encoding="base64") == "AP8="
         for tool, arguments, cause in [
             ("read_file", {"path": "bin"}, "binary"),
-            ("read_file", {"path": "sparse", "encoding": "base64"}, "over 3 MiB"),
+            ("read_file", {"path": "sparse", "encoding": "base64"}, "over 720 KiB"),
             ("read_file", {"path": "missing"}, "No such file"),
             ("read_file", {"path": "."}, "Is a directory"),
             ("read_file", {"path": "../tmp/x"}, "leaves /workspace"),
             ("write_file", {"path": "x", "content": "?", "encoding": "base64"}, "not base64"),
             ("run_python", {}, "code: Field required"),
-            ("run_python", {"code": "1", "timeout": 9}, "timeout"),
+            ("run_python", {"code": "1", "seconds": 9}, "seconds"),
+            ("run_python", {"code": "1", "timeout": 0}, "timeout"),
+            ("run_python", {"code": "1", "timeout": 30_000}, "at most 600"),
         ]:
             assert cause in await call(client, tool, failed=True, **arguments)
         with pytest.raises(MCPError, match="No tool is called"):

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Coroutine, Generator
 from typing import TYPE_CHECKING, Any
 
+from ..arguments import CellArguments
 from ..config import Settings, arguments_of, check_key, with_arguments
 from ..pool import LocalPool
 from ..records import Stats
@@ -98,12 +99,18 @@ class AsyncPoolBase:
         return [self._wrap(core) for core in await self._core.sessions()]
 
     async def run(
-        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+        structured: bool = False,
     ) -> Result:
         """Run one cell in a sandbox of its own. The arguments are those of a session's `run`."""
+        cell = CellArguments(code, timeout, structured)
         if on_output is None:  # in the caller's own task, so a cancellation ends the lease at once
-            return await self._core.run(code, timeout, None)
-        return await relay(lambda sink: Running.of(self._core.run(code, timeout, sink)), on_output)
+            return await self._core.run(cell, None)
+        return await relay(lambda sink: Running.of(self._core.run(cell, sink)), on_output)
 
     async def describe(self) -> str:
         """The sandboxes, for a tool's description: limits, packages, what lasts, no network."""

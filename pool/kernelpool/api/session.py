@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ..arguments import CellArguments
 from ..config import check_key
 from ..records import Variable
 from ..relay import OnOutput, relay
@@ -58,14 +59,21 @@ class AsyncSession(SessionBase):
             await self.close()
 
     async def run(
-        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+        structured: bool = False,
     ) -> Result:
         """Run a cell, after the ones before it. A cell that fails gives a Result too.
 
         `timeout` is in seconds, and replaces the pool's. `on_output` gets each output as it comes,
-        and may be a coroutine function. Cancelling the call interrupts the cell.
+        and may be a coroutine function. Cancelling the call interrupts the cell. With
+        `structured`, the result has the displayed tables and charts as data.
         """
-        return await relay(lambda sink: self._core.start(code, timeout, sink), on_output)
+        cell = CellArguments(code, timeout, structured)
+        return await relay(lambda sink: self._core.start(cell, sink), on_output)
 
     async def interrupt(self) -> None:
         """Stop the running cell, if there is one. It gets SIGINT, and is killed if it goes on."""

@@ -15,7 +15,11 @@ from ..text import encodable, strict
 from .paths import is_relative_path, rows_of
 from .transcript import Transcript
 
+_STRUCTURED = "kernelpool_structured"
 _STREAMS = {frames.STDOUT: "stdout", frames.STDERR: "stderr"}
+_GUEST_CAPS = ("output", "rich_output", "outputs", "messages")
+# Between two displays there can be text of each stream, and more of it at the head and the tail.
+_MAX_ENTRIES = 4 * MAX_OUTPUTS + 100
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,26 @@ class Message:
     metadata: dict[str, Any] = field(default_factory=dict)
     buffers: list[bytes] = field(default_factory=list)
 
+    @property
+    def is_structured(self) -> bool:
+        return _STRUCTURED in self.content
+
     @classmethod
-    def execute(cls, code: str, silent: bool = False) -> Message:
+    def execute(cls, code: str, silent: bool = False, structured: bool = False) -> Message:
         options = {"silent": silent, "allow_stdin": False, "stop_on_error": False}
+        if structured:
+            options[_STRUCTURED] = True
         return cls("execute_request", {"code": code} | options)
 
 
 def max_body(limits: Limits) -> int:
     """The largest frame. JSON can spell one byte of text with six, and an error has two texts."""
     return limits.rich_output + 12 * limits.output + 16 * MIB
+
+
+def max_values(limits: Limits) -> int:
+    """Parsed, a list or an object takes up to thirty times its JSON, so they are counted too."""
+    return (limits.output + limits.rich_output) // 16 + 100_000
 
 
 class Exchange:
@@ -52,12 +67,12 @@ class Exchange:
         self.files: list[FileInfo] = []
         self.cut = False  # the text cap took something
         self.dropped = 0  # whole items that a cap took
+        self.caps: set[str] = set()  # which caps took them
         self.interrupted = False
         self._on_message = on_message
         self._budget = self._bytes_left = max_body(limits) + 24 * limits.output
         self._frames_left = frames.MAX_PER_CELL + MAX_OUTPUTS
-        # Parsed, a list or an object takes up to thirty times its JSON, so they are counted too.
-        self._values_left = (limits.output + limits.rich_output) // 16 + 100_000
+        self._values_left = max_values(limits)
 
     @property
     def size(self) -> int:
@@ -67,7 +82,7 @@ class Exchange:
     def feed(self, frame: Frame) -> None:
         self._bytes_left -= frames.HEADER_SIZE + len(frame.body)
         self._frames_left -= 1
-        if min(self._bytes_left, self._frames_left) < 0 or self.transcript.count > 2 * MAX_OUTPUTS:
+        if min(self._bytes_left, self._frames_left) < 0 or self.transcript.count > _MAX_ENTRIES:
             raise FrameError("more output than the caps allow")
         if frame.kind in _STREAMS:
             name = _STREAMS[frame.kind]
@@ -92,6 +107,7 @@ class Exchange:
         values = len(body) - len(body.translate(None, b",[{"))
         if values > self._values_left:
             self.dropped += 1
+            self.caps.add("values")
             return None
         self._values_left -= values
         content: dict[str, Any] = strict(frames.load(body))
@@ -114,6 +130,8 @@ class Exchange:
             self._text(name, text)
         dropped = frame.meta.get("dropped")
         self.dropped += dropped if type(dropped) is int and 0 < dropped < 2**32 else 0
+        if isinstance(caps := frame.meta.get("caps"), list):
+            self.caps.update(cap for cap in _GUEST_CAPS if cap in caps)
         self.cut = bool(frame.meta.get("cut"))
         self.interrupted = bool(frame.meta.get("interrupted"))
         if frame.kind == frames.DONE:

@@ -7,9 +7,13 @@ import codecs
 import copy
 import re
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
-from ..result import IMAGE_TYPES, CellError, Image, Output
+from ..charts import Chart, chart_of
+from ..kernel_image.guest.frames import TABLE_TYPE
+from ..rendering import IMAGE_TYPES
+from ..result import CellError, Image, Output, Table
 from ..text import without_escapes
 
 _JSON_TYPE = re.compile(r"application/(.*\+)?json")
@@ -135,6 +139,31 @@ class Transcript:
 
     def images(self) -> list[Image]:
         return [image for output in self._outputs if (image := _image(output.get("data", {})))]
+
+    def tables(self) -> list[Table]:
+        found = (output.get("data", {}).get(TABLE_TYPE) for output in self._outputs)
+        return [table for data in found if (table := _table(_mapping(data)))]
+
+    def charts(self) -> list[Chart]:
+        return [chart for output in self._outputs if (chart := chart_of(output.get("data", {})))]
+
+
+def _list_of(kind: type, items: Any) -> bool:
+    return isinstance(items, list) and all(isinstance(item, kind) for item in items)
+
+
+def _table(data: dict[str, Any]) -> Table | None:
+    table = Table(*(data.get(field.name) for field in fields(Table)))  # type: ignore[arg-type]
+    is_sound = (
+        _list_of(str, table.columns)
+        and _list_of(str, table.types)
+        and _list_of(list, table.rows)
+        and all(len(row) == len(table.columns) for row in (table.types, *table.rows))
+        and type(table.row_count) is type(table.column_count) is int
+        and len(table.rows) <= table.row_count < 2**63
+        and len(table.columns) <= table.column_count < 2**63
+    )
+    return table if is_sound else None
 
 
 def _image(data: dict[str, Any]) -> Image | None:

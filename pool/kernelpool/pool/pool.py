@@ -7,9 +7,10 @@ import contextlib
 import os
 from typing import Any
 
+from ..arguments import CellArguments
 from ..backends import create_backend
 from ..backends.base import Engine
-from ..config import Settings, check_code, check_options, check_seconds
+from ..config import Settings, check_options
 from ..errors import BackendError, Closed, check_process, pool_closed
 from ..kernel import COMMAND, Kernel, Message, start_kernel
 from ..mounts import check_mounts
@@ -85,17 +86,14 @@ class LocalPool:
         """How one of the latest leases ended."""
         return self._leases.endings.get(lease_id)
 
-    async def run(self, code: str, timeout: float | None, sink: OutputSink | None) -> Result:
-        session = await self.lease_for_one(code, timeout)
+    async def run(self, cell: CellArguments, sink: OutputSink | None) -> Result:
+        session = await self.lease_for_one()
         try:
-            return await session.start(code, timeout, sink).result()
+            return await session.start(cell, sink).result()
         finally:
             session.end()
 
-    async def lease_for_one(self, code: str, timeout: float | None) -> LocalSession:
-        # A bad argument should not cost a sandbox.
-        check_code(code)
-        check_seconds("timeout", 1 if timeout is None else timeout)
+    async def lease_for_one(self) -> LocalSession:
         session = await self.lease()
         session.slot.recovers = False
         return session

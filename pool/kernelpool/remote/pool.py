@@ -9,6 +9,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from ..arguments import CellArguments
 from ..limits import Limits
 from ..records import Stats
 from ..relay import OutputSink
@@ -71,10 +72,10 @@ class ServicePool:
         await self.open()
         return list(map(self._handle, (await self.http.ask("GET", "/sessions"))["sessions"]))
 
-    async def run(self, code: str, timeout: float | None, sink: OutputSink | None) -> Result:
-        cell = cell_body(code, timeout)
+    async def run(self, cell: CellArguments, sink: OutputSink | None) -> Result:
+        body = cell_body(cell)
         await self.open()
-        async with self.http.open("POST", "/run", cell, events=bool(sink)) as reply:
+        async with self.http.open("POST", "/run", body, events=bool(sink)) as reply:
             return (await read_cell(self.http, reply, sink))[0]
 
     async def stats(self) -> Stats:

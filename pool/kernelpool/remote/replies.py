@@ -7,9 +7,10 @@ import dataclasses
 import errno
 from typing import Any, TypeVar
 
+from ..charts import Chart
 from ..errors import BackendError, Closed, LimitExceeded, PoolBusy
 from ..records import FileInfo
-from ..result import CellError, Image, Result
+from ..result import CellError, Image, Result, Table
 
 T = TypeVar("T")
 
@@ -30,6 +31,8 @@ def result_of(body: dict[str, Any]) -> Result:
     nested = {
         "error": body["error"] and record_of(CellError, body["error"]),
         "images": [Image(each["mime"], base64.b64decode(each["data"])) for each in body["images"]],
+        "tables": [record_of(Table, table) for table in body.get("tables", ())],
+        "charts": [record_of(Chart, chart) for chart in body.get("charts", ())],
         "files": [record_of(FileInfo, file) for file in body["files"]],
     }
     return record_of(Result, body | nested)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from ..config import check_code, check_seconds
+from ..arguments import CellArguments
 from ..errors import Closed
 from ..records import Variable
 from ..relay import OutputSink, Running
@@ -51,8 +51,8 @@ class RemoteSession:
         self._headers = {LEASE_HEADER: about["lease"]}
         self._turn = asyncio.Lock()  # requests on two connections could overtake one another
 
-    def start(self, code: str, timeout: float | None, sink: OutputSink | None) -> Running[Result]:
-        return Running.of(self._run(cell_body(code, timeout), sink))
+    def start(self, cell: CellArguments, sink: OutputSink | None) -> Running[Result]:
+        return Running.of(self._run(cell_body(cell), sink))
 
     async def _run(self, cell: Body, sink: OutputSink | None) -> Result:
         async with self._turn, self._open("POST", "/run", cell, events=bool(sink)) as reply:
@@ -119,9 +119,9 @@ class RemoteSession:
             return await self._http.read(reply)
 
 
-def cell_body(code: str, timeout: float | None) -> Body:
-    seconds = None if timeout is None else check_seconds("timeout", timeout)
-    return {"code": check_code(code), "timeout": seconds}
+def cell_body(cell: CellArguments) -> Body:
+    body: Body = {"code": cell.code, "timeout": cell.timeout}
+    return body | {"structured": True} if cell.structured else body  # older services lack the field
 
 
 async def read_cell(

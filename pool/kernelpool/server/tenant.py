@@ -52,9 +52,9 @@ class Tenant:
             raise Closed(f"The session {name} has ended. It had no key, so lease another.")
         return await self.lease(name)
 
-    async def lease_for_one(self, code: str, timeout: float | None) -> LocalSession:
-        """A session for this cell alone, once its arguments have been checked."""
-        return self._adopt(await self._pool.lease_for_one(code, timeout))
+    async def lease_for_one(self) -> LocalSession:
+        """A session for one cell alone."""
+        return self._adopt(await self._pool.lease_for_one())
 
     async def fork(self, session: LocalSession, key: str | None = None) -> LocalSession:
         return self._adopt(await session.fork(self._scoped(key)))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from ..config import Settings
 from ..errors import Closed
 from ..kernel import Death, Exchange
+from ..kernel.exchange import max_values
+from ..kernel_image.guest.frames import MAX_PER_CELL
 from ..limits import MAX_OUTPUTS, Limits, format_size
 from ..text import count, listing
 from .losses import Ended, Failure, Loss, Stopped
@@ -205,10 +207,17 @@ def truncation(exchange: Exchange, limits: Limits) -> list[str]:
             "Print less, or write to a file."
         )
     if exchange.dropped:
+        caps = {
+            "output": f"{format_size(limits.output)} of text",
+            "rich_output": f"{format_size(limits.rich_output)} of images and HTML",
+            "outputs": f"{MAX_OUTPUTS:,} displayed items",
+            "messages": f"{MAX_PER_CELL:,} updates",
+            "values": f"{max_values(limits):,} values in JSON",
+        }
+        reached = " and ".join(words for cap, words in caps.items() if cap in exchange.caps)
         notices.append(
             f"{count(exchange.dropped, 'displayed item')} did not fit the limits of "
-            f"{format_size(limits.output)} of text, {format_size(limits.rich_output)} of images "
-            f"and HTML, and {MAX_OUTPUTS:,} outputs. "
+            f"{reached or 'output'} for one cell. "
             "Show fewer or smaller ones, or save them to files."
         )
     return notices

@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..config import Settings, check_code, check_seconds
+from ..arguments import CellArguments
+from ..config import Settings
 from ..errors import Closed, LimitExceeded, check_process, pool_closed
 from ..kernel import Kernel, Message
 from ..records import Variable
@@ -130,15 +131,15 @@ class LocalSession:
 
     # Requests
 
-    def cell(self, code: str, timeout: float | None) -> Cell:
+    def cell(self, arguments: CellArguments) -> Cell:
         return Cell(
-            Message.execute(check_code(code)),
-            self.settings.timeout if timeout is None else check_seconds("timeout", timeout),
+            Message.execute(arguments.code, structured=arguments.structured),
+            self.settings.timeout if arguments.timeout is None else arguments.timeout,
             on_timeout=self.settings.on_timeout,
         )
 
-    def start(self, code: str, timeout: float | None, sink: OutputSink | None) -> Running[Result]:
-        return self.submit(self.cell(code, timeout), sink)
+    def start(self, cell: CellArguments, sink: OutputSink | None) -> Running[Result]:
+        return self.submit(self.cell(cell), sink)
 
     def submit(self, cell: Cell, sink: OutputSink | None = None) -> Running[Result]:
         """The one way to a kernel: every request has its turn, deadline, caps and replacement."""
@@ -283,7 +284,7 @@ class LocalSession:
             self.lifecycle.fire(Trigger.RESUME)
             self._resuming = self._tasks.spawn(self._resume(), awaited=True)
         if self.lifecycle.state is State.RESUMING and self._resuming:
-            waiter = cell or self.cell("", None)
+            waiter = cell or self.cell(CellArguments(""))
             self._waking_cells.update([cell] if cell and not cell.quiet else ())
             try:
                 await waiter.wait_for(self._resuming)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..api.pool import AsyncPoolBase
 from ..api.protocols import PoolCore, SessionCore
+from ..arguments import CellArguments
 from ..config import check_key
 from ..records import Stats
 from ..relay import OnOutput, Running
@@ -91,11 +92,15 @@ class PoolBase:
         return [self._wrap(core) for core in self._portal.call(self._core.sessions)]
 
     def run(
-        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+        structured: bool = False,
     ) -> Result:
-        return self._portal.relay(
-            lambda sink: Running.of(self._core.run(code, timeout, sink)), on_output
-        )
+        cell = CellArguments(code, timeout, structured)
+        return self._portal.relay(lambda sink: Running.of(self._core.run(cell, sink)), on_output)
 
     def describe(self) -> str:
         return self._portal.call(self._core.describe)

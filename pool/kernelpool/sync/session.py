@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 from ..api.protocols import SessionCore
 from ..api.session import AsyncSession, SessionBase
+from ..arguments import CellArguments
 from ..config import HostPath, check_key
 from ..errors import Closed
 from ..records import FileInfo, Variable
@@ -78,14 +79,21 @@ class Session(SessionBase):
             self.close()
 
     def run(
-        self, code: str, *, timeout: float | None = None, on_output: OnOutput | None = None
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+        structured: bool = False,
     ) -> Result:
         """Run a cell, after the ones before it. A cell that fails gives a Result too.
 
         `timeout` is in seconds, and replaces the pool's. `on_output` gets each output as it comes,
-        on this thread. Ctrl-C interrupts the cell.
+        on this thread. Ctrl-C interrupts the cell. With `structured`, the result has the displayed
+        tables and charts as data.
         """
-        return self._portal.relay(lambda sink: self._core.start(code, timeout, sink), on_output)
+        cell = CellArguments(code, timeout, structured)
+        return self._portal.relay(lambda sink: self._core.start(cell, sink), on_output)
 
     def interrupt(self) -> None:
         self._portal.call(self._core.interrupt)

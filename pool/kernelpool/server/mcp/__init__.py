@@ -5,10 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
-import inspect
 import weakref
 from collections.abc import AsyncIterator
-from typing import Any
 
 from mcp import types
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -19,21 +17,16 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ...config import check_key
 from ...session import LocalSession
-from ...tasks import settled, within
+from ...tasks import settled
 from ...text import one_line
 from ..frontend import MAX_BODY, Frontend, tenant_of
 from ..problems import Json, Problem, problem_of
 from ..service import Service
+from .replies import JsonUnlessProgress
 from .server import Context, Conversation, new_server
 
 CONNECTION_HEADER = "mcp-session-id"
 DAY = 86_400
-
-# mcp 2.3, the last for Python 3.10, lacks this option.
-_CANCEL_ON_HANG_UP: dict[str, Any] = dict.fromkeys(
-    {"json_cancel_on_disconnect"} & set(inspect.signature(StreamableHTTPSessionManager).parameters),
-    True,
-)
 
 
 def frontend(service: Service) -> Frontend:
@@ -58,14 +51,11 @@ class _Endpoint:
         self._managers = {
             tenant: StreamableHTTPSessionManager(
                 server,
-                json_response=True,  # the SDK's client refuses an event over 1 MiB, such as a plot
                 session_idle_timeout=idle,
                 max_request_body_size=MAX_BODY,
-                **_CANCEL_ON_HANG_UP,
             )
             for tenant in service.tenants
         }
-        self._ends: weakref.WeakValueDictionary[str, asyncio.Event] = weakref.WeakValueDictionary()
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -110,18 +100,15 @@ class _Endpoint:
 
     async def _exchange(self, request: Request, send: Send) -> None:
         tenant, key = tenant_of(request), _connection_key(request)
-        ended = self._ends.setdefault(tenant.id + key, asyncio.Event())
 
         async def watch(message: Message) -> None:
-            if request.method == "DELETE" and message.get("status") == 200:
-                ended.set()
-                if session := await tenant.get(key):
-                    await session.close()
-            elif message.get("status") == 500 and await _soon(ended):
-                message["status"] = 404  # the SDK's word for a call whose client has signed off
+            signed_off = request.method == "DELETE" and message.get("status") == 200
+            if signed_off and (session := await tenant.get(key)):
+                await session.close()
             await send(message)
 
-        await self._managers[tenant].handle_request(request.scope, request.receive, watch)
+        reply = JsonUnlessProgress(request.scope, watch)
+        await self._managers[tenant].handle_request(reply.scope, request.receive, reply.send)
 
     async def _listen(self, request: Request, send: Send) -> None:
         """The stream that keeps a connection alive. It must not keep the service from stopping."""
@@ -150,12 +137,6 @@ def _end_stream_watcher() -> None:
     for task in asyncio.all_tasks():
         if getattr(task.get_coro(), "__name__", "") == "_shutdown_watcher":
             task.cancel()
-
-
-async def _soon(event: asyncio.Event) -> bool:
-    with contextlib.suppress(asyncio.TimeoutError):
-        await within(event.wait(), 1)
-    return event.is_set()
 
 
 def _connection_key(request: Request) -> str:

@@ -13,10 +13,12 @@ from mcp.server import Server, ServerRequestContext
 from ...errors import KernelPoolError
 from ...pool import LocalPool
 from ...pool.description import describe
+from ...relay import OutputSink
 from ...session import LocalSession
 from ...tasks import Tasks, settled
 from ...text import encodable
 from ..parsing import parse
+from .progress import Progress
 from .tools import TOOLS, RunPython, reply
 
 Context = ServerRequestContext[Any, Any]
@@ -50,10 +52,12 @@ def new_server(pool: LocalPool, conversation_of: Callable[[Context], Conversatio
             ]
         )
 
-    async def perform(context: Context, call: types.CallToolRequestParams) -> types.CallToolResult:
+    async def perform(
+        context: Context, call: types.CallToolRequestParams, sink: OutputSink
+    ) -> types.CallToolResult:
         try:
             tool = parse(TOOLS[call.name], call.arguments or {})
-            return await tool.perform(await conversation_of(context)())
+            return await tool.perform(await conversation_of(context)(), sink)
         except (KernelPoolError, OSError, ValueError) as error:
             return reply(encodable(f"{type(error).__name__}: {error}"), failed=True)
 
@@ -64,9 +68,11 @@ def new_server(pool: LocalPool, conversation_of: Callable[[Context], Conversatio
             message = f"No tool is called {call.name!r:.60}. There are {', '.join(TOOLS)}."
             raise MCPError(types.INVALID_PARAMS, message)
         # The SDK cancels at every await, and the core expects to be cancelled once.
-        task = tasks.spawn(perform(context, call))
+        progress = Progress(context.session)
+        task = tasks.spawn(perform(context, call, progress.on_output))
         try:
-            return await asyncio.shield(task)
+            await progress.report_until(task)
+            return task.result()
         finally:
             task.cancel()
 

@@ -6,45 +6,37 @@ import base64
 import codecs
 import inspect
 import io
-import re
+import json
+from collections import Counter
 from typing import Annotated, ClassVar, Literal
 
 from mcp import types
 from pydantic import BaseModel, ConfigDict, Field
 
+from ...arguments import CellArguments
 from ...errors import LimitExceeded
-from ...limits import KIB, MIB, format_size
+from ...kernel.paths import workspace_path
+from ...limits import KIB, format_size
+from ...relay import OutputSink
 from ...session import LocalSession
 from ...session.workspace.files import read_into
-from ...text import count, encodable, one_line
+from ...spec import WORKSPACE
+from ...text import count, encodable, one_line, shorten
+from . import images
 
 MAX_TEXT = 48 * KIB
-MAX_BINARY = 3 * MIB  # as base64, still under the 5 MB that model APIs take for an image
+MAX_BINARY = 720 * KIB  # as base64, with its envelope, under the 1 MB that clients take
 MAX_IMAGES = 10
 MAX_LISTED = 300
-
-# By the bytes, not by the sandbox's word: a model's API refuses a whole conversation over one
-# mislabelled image.
-_SIGNATURES = {
-    "image/png": rb"\x89PNG\r\n\x1a\n",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a",
-    "image/webp": rb"(?s)RIFF....WEBP",
-}
+MAX_LISTING = 64 * KIB
+MAX_TIMEOUT = 600.0  # or the pool's own, if that is longer
 
 Path = Annotated[str, Field(description="Relative to /workspace.")]
 Encoding = Annotated[Literal["utf-8", "base64"], Field(description="base64 is for binary files.")]
 
 
-def reply(text: str, *images: types.ImageContent, failed: bool = False) -> types.CallToolResult:
-    return types.CallToolResult(content=[types.TextContent(text=text), *images], is_error=failed)
-
-
-def _image(data: bytes) -> types.ImageContent | None:
-    for mime, signature in _SIGNATURES.items():
-        if re.match(signature, data) and len(data) <= MAX_BINARY:
-            return types.ImageContent(data=base64.b64encode(data).decode(), mime_type=mime)
-    return None
+def reply(text: str, *shown: types.ImageContent, failed: bool = False) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=text), *shown], is_error=failed)
 
 
 class Tool(BaseModel):
@@ -66,23 +58,27 @@ class Tool(BaseModel):
             ),
         )
 
-    async def perform(self, session: LocalSession) -> types.CallToolResult:
+    async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
         raise NotImplementedError
 
 
 class RunPython(Tool):
     code: str = Field(description="Python. IPython's !commands and %magics work too.")
+    timeout: float | None = Field(
+        None, gt=0, description="Seconds, for a cell that needs longer than the usual limit."
+    )
 
-    async def perform(self, session: LocalSession) -> types.CallToolResult:
-        result = await session.request(session.cell(self.code, None))
-        images = [found for image in result.images if (found := _image(image.data))][:MAX_IMAGES]
-        text = result.to_text()
-        if missing := len(result.images) - len(images):
-            text += (
-                f"\n[{count(missing, 'image')} not shown. A result holds {MAX_IMAGES}, each a PNG, "
-                f"JPEG, GIF or WebP of up to {format_size(MAX_BINARY)}.]"
-            )
-        return reply(text, *images, failed=not result.ok)
+    async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
+        longest = max(MAX_TIMEOUT, session.settings.timeout)
+        if (self.timeout or 0) > longest:
+            raise LimitExceeded(f"timeout is in seconds, and may be at most {longest:g}.")
+        result = await session.request(session.cell(CellArguments(self.code, self.timeout)), sink)
+        text, first = result.to_text(), [image.data for image in result.images[:MAX_IMAGES]]
+        shown, reasons = await images.fit_all(session, first, MAX_BINARY - len(json.dumps(text)))
+        reasons += [f"a result holds {MAX_IMAGES}"] * (len(result.images) - len(first))
+        for reason, times in Counter(reasons).items():
+            text += f"\n[{count(times, 'image')} not shown: {reason}.]"
+        return reply(text, *shown, failed=not result.ok)
 
 
 class ReadFile(Tool):
@@ -93,18 +89,20 @@ class ReadFile(Tool):
     path: Path
     encoding: Encoding = "utf-8"
 
-    async def perform(self, session: LocalSession) -> types.CallToolResult:
+    async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
         file = io.BytesIO()
-        size = await read_into(file, session.workspace, self.path, MAX_BINARY)
+        size = await read_into(file, session.workspace, self.path, MAX_BINARY + 1)
         data, what = file.getvalue(), f"{one_line(self.path)} ({format_size(size)})"
         if self.encoding == "base64":
             if size > MAX_BINARY:
                 raise LimitExceeded(f"{what} is over {format_size(MAX_BINARY)}. Split it first.")
             return reply(base64.b64encode(data).decode())
-        if image := _image(data):
-            if size > MAX_BINARY:
-                raise LimitExceeded(f"{what} is over {format_size(MAX_BINARY)}. Scale it down.")
-            return reply(what, image)
+        if images.header_of(data):
+            path = f"{WORKSPACE}/{workspace_path(self.path)}"
+            try:
+                return reply(what, await images.fit(session, data, MAX_BINARY, path))
+            except images.NotShown as reason:
+                raise LimitExceeded(f"{what} cannot be shown: {reason}.") from None
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")()
         try:
@@ -129,7 +127,7 @@ class WriteFile(Tool):
     content: str
     encoding: Encoding = "utf-8"
 
-    async def perform(self, session: LocalSession) -> types.CallToolResult:
+    async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
         data = self.content.encode()
         if self.encoding == "base64":
             try:
@@ -146,18 +144,18 @@ class ListFiles(Tool):
     read_only = True
     path: Path = "."
 
-    async def perform(self, session: LocalSession) -> types.CallToolResult:
+    async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
         files = await session.files.list(self.path)
         lines = [f"{encodable(f.path)} ({format_size(f.size)})" for f in files[:MAX_LISTED]]
         if len(files) > MAX_LISTED:
             lines.append(f"[and {len(files) - MAX_LISTED:,} more; name a folder to see its files]")
-        return reply("\n".join(lines) or "(no files)")
+        return reply(shorten("\n".join(lines), MAX_LISTING) or "(no files)")
 
 
 class Reset(Tool):
     """Start again in a fresh sandbox. All variables, imports and files are deleted."""
 
-    async def perform(self, session: LocalSession) -> types.CallToolResult:
+    async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
         await session.reset()
         return reply("The sandbox is fresh: no variables, imports or files.")
 

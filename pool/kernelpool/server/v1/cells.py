@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ...config import check_code
+from ...arguments import CellArguments
 from ...relay import relay
 from ...result import Result
 from ...session import LocalSession
@@ -26,11 +26,11 @@ _RESULT = schemas.reply_of(
 @router.post("/sessions/{key}/run", responses=_RESULT)
 async def run(request: Request, key: Key, cell: Cell) -> Response:
     """Run a cell in the key's session, which is made on first use. Hanging up stops the cell."""
-    check_code(cell.code)  # a bad argument should not cost a sandbox
+    arguments = CellArguments(**dict(cell))
 
     async def work() -> Response:
         session = await find(request, key, create=True)
-        execution = session.cell(cell.code, cell.timeout)
+        execution = session.cell(arguments)
         if not wants_events(request):
             return Json(_body(await session.request(execution)))
         with session.in_use():
@@ -43,9 +43,9 @@ async def run(request: Request, key: Key, cell: Cell) -> Response:
 @router.post("/run", responses=_RESULT)
 async def run_once(request: Request, cell: Cell) -> Response:
     """Run one cell in a sandbox of its own."""
-    leasing = tenant_of(request).lease_for_one(cell.code, cell.timeout)
-    session = await while_connected(request, leasing)
-    execution = session.cell(cell.code, cell.timeout)
+    arguments = CellArguments(**dict(cell))
+    session = await while_connected(request, tenant_of(request).lease_for_one())
+    execution = session.cell(arguments)
     if wants_events(request):
         return Events(lambda emit: _stream(request, session, execution, emit), session.end)
     try:

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 from fastapi import FastAPI, Path
 from pydantic import BaseModel, ConfigDict, Field
 
+from ...charts import Chart
 from ...records import Stats, Variable
-from ...result import CellError, Fate, Status
+from ...result import CellError, Fate, Status, Table
 from ...wire import BYTES, EVENTS
 
 Key = Annotated[
@@ -28,6 +29,7 @@ class Cell(_Request):
     timeout: float | None = Field(
         None, ge=0.001, allow_inf_nan=False, description="Seconds; the pool's own if left out."
     )
+    structured: bool = Field(False, description="Fill the result's `tables` and `charts`.")
 
 
 class NewSession(_Request):
@@ -69,6 +71,8 @@ class Result(BaseModel):
     value: str | None
     error: CellError | None
     images: list[Image]
+    tables: list[Table]
+    charts: list[Chart]
     outputs: list[dict[str, Any]] = Field(description="All output, in nbformat's shapes.")
     files: list[WrittenFile]
     seconds: float

@@ -227,6 +227,8 @@ class Cell:
             value=transcript.value,
             error=error,
             images=transcript.images(),
+            tables=transcript.tables() if self.request.is_structured else [],
+            charts=transcript.charts() if self.request.is_structured else [],
             outputs=transcript.outputs(),
             files=exchange.files,
             seconds=seconds,

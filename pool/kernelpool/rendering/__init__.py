@@ -1,0 +1,6 @@
+"""A cell's outputs as the text that a model reads. All of it comes from a sandbox."""
+
+from .items import IMAGE_TYPES
+from .page import Page
+
+__all__ = ["IMAGE_TYPES", "Page"]
