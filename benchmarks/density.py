@@ -16,8 +16,7 @@ from .cells import small
 from .contenders import NO_SNAPSHOT, WITHOUT_SNAPSHOT, checked
 from .timing import Row, machine_cpu_seconds, median, milliseconds, proc_size
 
-_SPARE_MEMORY = 4 * 10**9
-_LARGEST_SANDBOX = 250 * 10**6
+_SPARE_MEMORY = 2 * 10**9
 _REST_SECONDS = 3
 
 _USAGE = """
@@ -71,7 +70,10 @@ def _crowd(scale: float, backend: str, name: str) -> Iterator[Row]:
         numbers = range(max(int(1000 * scale), 20))
         return median([milliseconds(checked(random.choice(pick)), small(n)) for n in numbers])
 
-    def converse(_: int) -> Session:
+    def converse(_: int) -> Session | None:
+        # Where there is no snapshot they may not all fit, and the machine must not run out.
+        if proc_size("meminfo", "MemAvailable") < _SPARE_MEMORY:
+            return None
         session = pool.lease()
         for number in range(7):
             checked(session)(small(number))
@@ -81,10 +83,7 @@ def _crowd(scale: float, backend: str, name: str) -> Iterator[Row]:
         sessions = [pool.lease()]
         pool.wait()
         alone, before = cells(sessions), _memory()
-        # Where there is no snapshot they may not all fit, and the machine must not run out.
-        while len(sessions) < wanted and proc_size("meminfo", "MemAvailable") > _SPARE_MEMORY:
-            batch = min(_SPARE_MEMORY // _LARGEST_SANDBOX, wanted - len(sessions))
-            sessions += clients.map(converse, range(batch))
+        sessions += filter(None, clients.map(converse, range(wanted - 1)))
         pool.wait()
         one, any_one = cells(sessions[-1:]), cells(sessions)
         busy, after = machine_cpu_seconds(), _memory()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import statistics
 import time
 from collections.abc import Iterator
@@ -97,7 +98,8 @@ def throughput(scale: float) -> Iterator[Row]:
         cpu = f"CPU a conversation, {name}"
         yield Row(cpu, ours.cpu, "ms", "an empty container", empty, most_cpu)
         yield Row(f"{cpu}, {NO_SNAPSHOT}", theirs.cpu, "ms", "an empty container", empty)
-        rate = f"conversations a second, {name}"
+        busy = ours.rate * ours.cpu / 10 / (os.cpu_count() or 1)
+        rate = f"conversations a second, {name} (machine {busy:.0f}% busy)"
         yield Row(rate, ours.rate, "", NO_SNAPSHOT, theirs.rate, at_least=speedup)
         last = f"the last of a burst of {count} to its first result, {name}"
         yield Row(last, ours.last_first_result, "s", NO_SNAPSHOT, theirs.last_first_result, 1 / 6)

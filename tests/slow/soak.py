@@ -2,7 +2,7 @@
 
     python tests/slow/soak.py                  # 1,000 leases, 16 at a time
     python tests/slow/soak.py --leases 30 --at-once 4
-    python tests/slow/soak.py --leases 10000 --backend oci    # the cheapest lease
+    python tests/slow/soak.py --leases 10000 --backend oci --preload    # about the cheapest
 
 Every fifth lease meets an OOM, a timeout or a crash. Each leaves a marker and looks for the
 others'. The exit status is 0 only if every count is zero.
