@@ -127,7 +127,7 @@ def test_body_over_its_limit_is_refused_and_costs_no_sandbox(server, method, pat
 
 
 def test_body_that_stalls_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(guard, "BODY_PATIENCE", 0.1)
+    monkeypatch.setattr(guard, "BODY_GAP_SECONDS", 0.1)
     head = f"Host: localhost\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: 9\r\n\r\n"
     assert raw(server, f"POST /v1/run HTTP/1.1\r\n{head}{{").startswith("HTTP/1.1 408")
 

@@ -9,7 +9,6 @@ import typer
 
 from ..config import LEASES
 from ..jupyter.kernelspec import DEFAULTS
-from ..kernel import Message
 from ..kernel.transcript import Transcript
 from .errors import exit_code
 from .settings import CommandSettings, takes_settings
@@ -45,17 +44,7 @@ def _repl(driver: Driver, source: Keyboard | Pipe) -> int:
     while (cell := source.cell()) is not None and cell.strip() not in EXIT_COMMANDS:
         if not cell.strip():
             continue
-        transcript = Transcript(printer)
-
-        def show(message: Message, transcript: Transcript = transcript) -> None:
-            if message.type == "stream":
-                transcript.add_text(message.content["name"], message.content["text"])
-            else:
-                transcript.add_message(message.type, message.content)
-
-        result, reply = driver.execute(cell, show, source.answer)
-        transcript.add_reply(reply)
-        code = exit_code(result)
+        code = exit_code(driver.execute(cell, Transcript(printer), source.answer))
         printer.end_line("stderr")
         if driver.interrupted and not source.interactive:
             raise KeyboardInterrupt

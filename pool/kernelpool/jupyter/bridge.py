@@ -135,9 +135,12 @@ class Bridge:
     async def close(self) -> None:
         await self.session.close()
         async with self._turn:  # the running cell ends at once, and still gets its reply
-            self._die()
+            self._shut_down()
 
-    def _die(self) -> None:
+    def close_soon(self) -> None:
+        self._tasks.spawn(self.close())
+
+    def _shut_down(self) -> None:
         if self.closed.done():
             return
         self._worker.cancel()
@@ -158,7 +161,7 @@ class Bridge:
             self._answer_at_once(request, content)
             self._broadcast(request.header, Message("shutdown_reply", content))
             if self._managed or not restart:
-                self._tasks.spawn(self.close())
+                self.close_soon()
             elif not self._restart or self._restart.done():
                 self._restart = self._tasks.spawn(self.restart())
         elif kind == "interrupt_request":
@@ -182,7 +185,7 @@ class Bridge:
     async def _work(self) -> None:
         async with self._turn:
             with contextlib.suppress(KernelPoolError):  # the first request will say what is wrong
-                await self._executor.introduce()
+                await self._executor.fetch_info()
             self.state = "idle"
         while True:
             await self._arrived.wait()
@@ -226,7 +229,7 @@ class Bridge:
         self._answer(request, content)
         self._status("idle", request.header)
         if ended:
-            self._die()
+            self._shut_down()
 
     def _abort_queue(self) -> None:
         for request in self._queue:

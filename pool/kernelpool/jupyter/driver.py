@@ -7,17 +7,17 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from ..kernel import Message
+from ..kernel.transcript import Transcript
 from ..result import Result
 from ..sync import Session
 from ..sync.session import local_session
-from .executor import Emit, Executor
+from .executor import Executor
 from .kernelspec import INPUT_SECONDS
 from .sanitize import Content
 
 END_OF_INPUT = "\x04"  # ipykernel raises EOFError for this answer
 
-_Outcome = tuple[Result, Content]
-_Events = SimpleQueue[Message | asyncio.Task[_Outcome]]
+_Events = SimpleQueue[Message | asyncio.Task[tuple[Result, Content]]]
 _HINT_SECONDS = 2.0
 _HINT = "\n[kernelpool] The cell has not stopped. Press Ctrl-C again to kill it.\n"
 
@@ -33,7 +33,7 @@ class Driver:
         return self._executor.count
 
     def kernel_info(self) -> Content:
-        self._portal.call(self._executor.introduce)
+        self._portal.call(self._executor.fetch_info)
         return self._executor.info
 
     def ask(self, kind: str, **content: object) -> Content:
@@ -41,9 +41,9 @@ class Driver:
         return self._portal.call(lambda: self._executor.perform(request, lambda _: None))
 
     def execute(
-        self, code: str, show: Emit, read: Callable[[Content], str] | None = None
-    ) -> _Outcome:
-        """`show` and `read` run on this thread. Ctrl-C interrupts, and a second one kills."""
+        self, code: str, transcript: Transcript, read: Callable[[Content], str] | None = None
+    ) -> Result:
+        """Outputs and `read` come on this thread. Ctrl-C interrupts, and a second one kills."""
         executor, post = self._executor, self._portal.post
         events: _Events = SimpleQueue()  # bounded by the caps on one cell's output
 
@@ -58,9 +58,13 @@ class Driver:
             try:
                 event = events.get()
                 if not isinstance(event, Message):
-                    return event.result()
-                if event.type != "input_request":
-                    show(event)
+                    result, reply = event.result()
+                    transcript.add_reply(reply)
+                    return result
+                if event.type == "stream":
+                    transcript.add_text(event.content["name"], event.content["text"])
+                elif event.type != "input_request":
+                    transcript.add_message(event.type, event.content)
                 elif read:
                     post(executor.answer, read(event.content))
             except KeyboardInterrupt:

@@ -30,14 +30,6 @@ def failure(name: str, text: str, traceback: list[str] | None = None) -> Content
     return {"status": "error", "ename": name, "evalue": text, "traceback": lines}
 
 
-class _InternalCell(Cell):
-    """A request of our own: even if it runs code, it has no place in the session's notebook."""
-
-    @property
-    def is_code(self) -> bool:
-        return False
-
-
 class Executor:
     def __init__(self, session: LocalSession, input_seconds: float) -> None:
         self.count = 0
@@ -48,11 +40,9 @@ class Executor:
         self._history = InputHistory()
         self._cell: InteractiveCell | None = None
         self._counting_in: str | None = ""  # the sandbox whose own count agrees with ours
-        self._pending_notice = (
-            ""  # a loss that a widget or a silent cell met; the next cell shows it
-        )
+        self._pending_notice = ""  # a loss that a widget or silent cell met, for the next cell
 
-    async def introduce(self) -> None:
+    async def fetch_info(self) -> None:
         self.info = sanitize.kernel_info(await self._ask(Message("kernel_info_request", {})) or {})
 
     async def reset(self) -> None:
@@ -113,7 +103,7 @@ class Executor:
         )
 
     async def _ask(self, request: Message) -> Content | None:
-        cell = _InternalCell(request, self._settings.control_timeout, quiet=True)
+        cell = Cell(request, self._settings.control_timeout, quiet=True)
         await self._session.request(cell)
         return cell.reply
 

@@ -73,12 +73,12 @@ def _current(raw: dict[str, Any]) -> NotebookNode:
     raw["nbformat_minor"] = v4.nbformat_minor
     ids: set[str] = set()
     for number, cell in enumerate(raw["cells"], 1):
-        _mend(cell, number, ids)
+        _repair(cell, number, ids)
     notebook: NotebookNode = v4.to_notebook_json(raw)
     return notebook
 
 
-def _mend(cell: dict[str, Any], number: int, ids: set[str]) -> None:
+def _repair(cell: dict[str, Any], number: int, ids: set[str]) -> None:
     """Fill in what older versions, output strippers and hand edits leave out."""
     name = cell.get("id")
     if not isinstance(name, str) or name in ids or not re.fullmatch(r"[\w-]{1,64}", name, re.A):

@@ -39,7 +39,7 @@ def check_folder(folder: Path) -> None:
 def install(folder: Path, display_name: str, options: Options) -> None:
     settings = folder.absolute() / "settings.json"
     spec = {
-        # This command is the sandbox's front, so a client that knows no provisioners is safe too.
+        # This command starts the sandbox, so a client that knows no provisioners is safe too.
         "argv": [sys.executable, "-c", _START, "{connection_file}", str(settings)],
         "display_name": display_name,
         "language": "python",
@@ -55,17 +55,17 @@ def install(folder: Path, display_name: str, options: Options) -> None:
     settings.unlink(missing_ok=True)
     mode = 0o600 if options.get("env") or options.get("setup") else 0o666  # they may hold secrets
     with open(settings, "x", opener=lambda path, flags: os.open(path, flags, mode)) as file:
-        json.dump(_anchored(options), file, indent=1, default=vars)
+        json.dump(_with_absolute_paths(options), file, indent=1, default=vars)
     (folder / "kernel.json").write_text(json.dumps(spec, indent=1))
 
 
-def _anchored(options: Options) -> Options:
+def _with_absolute_paths(options: Options) -> Options:
     """A kernel starts in its notebook's folder, where a relative path would name something else."""
     mounts = options.get("mounts") or {}
-    anchored: Options = {"mounts": {os.path.abspath(host): to for host, to in mounts.items()}}
+    absolute: Options = {"mounts": {os.path.abspath(host): to for host, to in mounts.items()}}
     if (image := options.get("image")) and image.startswith("."):
-        anchored["image"] = os.path.abspath(image)
-    return options | anchored
+        absolute["image"] = os.path.abspath(image)
+    return options | absolute
 
 
 def load_options(file: Path) -> Options:

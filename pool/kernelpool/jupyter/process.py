@@ -40,16 +40,14 @@ def main() -> int:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        asyncio.run(
-            _live(arguments.connection, kernelspec.load_options(arguments.settings), report)
-        )
+        asyncio.run(_run(arguments.connection, kernelspec.load_options(arguments.settings), report))
     except Exception as error:
         report(one_line(str(error), 2000))
         return 1
     return 0
 
 
-async def _live(connection: Path, options: Options, report: Callable[[str], None]) -> None:
+async def _run(connection: Path, options: Options, report: Callable[[str], None]) -> None:
     # Bound first: the ports were free when Jupyter chose them, and a sandbox takes a while.
     with contextlib.closing(Sockets(json.loads(connection.read_bytes()))) as sockets:
         serving = asyncio.create_task(_serve(sockets, options, report))
@@ -61,24 +59,18 @@ async def _live(connection: Path, options: Options, report: Callable[[str], None
 
 
 async def _serve(sockets: Sockets, options: Options, report: Callable[[str], None]) -> None:
-    alone: Options = {"warm": 1, "idle_timeout": None}
+    pool = LocalPool(**options | {"warm": 1, "idle_timeout": None})
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback((pool := LocalPool(**options | alone)).close)
+        stack.push_async_callback(pool.close)
         await pool.open()
         pool.stop_refilling()  # a spare for each open notebook would double their memory
-        session = await pool.lease()
-        bridge = Bridge(
-            session, sockets.publish, input_seconds=kernelspec.INPUT_SECONDS, managed=True
-        )
+        session, seconds = await pool.lease(), kernelspec.INPUT_SECONDS
+        bridge = Bridge(session, sockets.publish, input_seconds=seconds, managed=True)
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, bridge.interrupt)
         relaying = asyncio.create_task(sockets.serve(bridge))
+        bridge.closed.add_done_callback(lambda _: relaying.cancel())
         report(READY)
-        try:
-            await asyncio.wait([relaying, bridge.closed], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            relaying.cancel()
-        if relaying.done():
-            relaying.result()
+        await relaying
 
 
 async def _until_orphaned() -> None:

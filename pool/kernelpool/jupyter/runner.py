@@ -7,7 +7,6 @@ import re
 import nbformat
 from nbformat import NotebookNode
 
-from ..kernel import Message
 from ..kernel.transcript import Transcript
 from ..result import Result
 from .driver import Driver
@@ -31,16 +30,14 @@ class Runner:
     def __init__(self, notebook: NotebookNode, driver: Driver) -> None:
         self._driver = driver
         self._transcripts: list[tuple[NotebookNode, Transcript]] = []
-        self._displays: dict[str, Transcript] = {}  # a later cell may update an earlier one's
         language = driver.kernel_info()["language_info"]
         notebook.metadata.language_info = nbformat.from_dict(language)
         notebook.metadata.pop("widgets", None)  # the state of outputs that are gone
 
     def run(self, cell: NotebookNode) -> Result:
-        transcript = Transcript()
+        transcript = Transcript(earlier=self._transcripts[-1][1] if self._transcripts else None)
         self._transcripts.append((cell, transcript))
-        result, reply = self._driver.execute(re.sub("\r\n?", "\n", cell.source), self._record)
-        transcript.add_reply(reply)
+        result = self._driver.execute(re.sub("\r\n?", "\n", cell.source), transcript)
         cell.execution_count = self._driver.count
         return result
 
@@ -48,16 +45,3 @@ class Runner:
         """Put into the notebook all that has been shown so far."""
         for cell, transcript in self._transcripts:
             cell.outputs = nbformat.from_dict(transcript.outputs())
-
-    def _record(self, message: Message) -> None:
-        kind, content = message.type, message.content
-        transcript = self._transcripts[-1][1]
-        display = content.get("transient", {}).get("display_id")
-        if kind == "stream":
-            transcript.add_text(content["name"], content["text"])
-        elif kind == "update_display_data":
-            self._displays.get(display, transcript).add_message(kind, content)
-        else:
-            transcript.add_message(kind, content)
-            if display:
-                self._displays[display] = transcript

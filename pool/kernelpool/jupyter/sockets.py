@@ -50,8 +50,8 @@ class Sockets:
 
     async def serve(self, bridge: Bridge) -> None:
         """Until cancelled."""
-        requests = (self._take(name, bridge) for name in ("shell", "control", "stdin"))
-        await asyncio.gather(self._beat(), self._greet(bridge), *requests)
+        requests = (self._receive(name, bridge) for name in ("shell", "control", "stdin"))
+        await asyncio.gather(self._echo_heartbeats(), self._welcome_subscribers(bridge), *requests)
 
     def close(self) -> None:
         self._context.destroy(linger=500)
@@ -72,7 +72,7 @@ class Sockets:
             self._held_bytes += size
         self._sockets[packet["channel"]].send_multipart(parts, zmq.NOBLOCK)
 
-    async def _take(self, channel: str, bridge: Bridge) -> None:
+    async def _receive(self, channel: str, bridge: Bridge) -> None:
         while True:
             parts = await self._sockets[channel].recv_multipart()
             try:
@@ -83,12 +83,12 @@ class Sockets:
                 log.warning("Ignored a message on the %s channel: %.200s", channel, error)
             await asyncio.sleep(0)
 
-    async def _greet(self, bridge: Bridge) -> None:
+    async def _welcome_subscribers(self, bridge: Bridge) -> None:
         while True:
             if (await self._sockets["iopub"].recv()) == b"\x01":
                 bridge.welcome("")
 
-    async def _beat(self) -> None:
+    async def _echo_heartbeats(self) -> None:
         socket = self._sockets["hb"]
         while True:
             await socket.send_multipart(await socket.recv_multipart())

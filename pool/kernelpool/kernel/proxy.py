@@ -18,7 +18,7 @@ from ..kernel_image.guest.frames import TUNNEL_CHUNK
 from ..limits import format_size
 from ..tasks import settled, within
 from ..text import listing, one_line
-from .tunnels import Tunnel, counted
+from .tunnels import Tunnel, run_in_slot
 
 CONNECT_SECONDS = 15
 LINGER_SECONDS = 5  # of silence, once the sandbox has ended its half of a connection
@@ -98,12 +98,14 @@ class _Server:
 
 
 class Proxy:
-    def __init__(self, allowlist: Allowlist, cap: int, sandbox: str, told: dict[str, None]) -> None:
-        """What the model should hear of refusals is put in `told`."""
+    def __init__(
+        self, allowlist: Allowlist, cap: int, sandbox: str, refusals: dict[str, None]
+    ) -> None:
+        """What the model should hear of refusals is put in `refusals`."""
         self._allowlist = allowlist
         self._cap = self._bytes_left = cap
         self._sandbox = sandbox
-        self._told = told
+        self._refusals = refusals
         self._lookups = asyncio.Semaphore(MAX_LOOKUPS)
 
     async def serve(self, tunnel: Tunnel) -> None:
@@ -113,8 +115,8 @@ class Proxy:
             if isinstance(request, h11.Request):
                 await self._handle(request, inner, tunnel)
         except _Rejected as refusal:
-            if len(self._told) < 3:
-                self._told[str(refusal)] = None
+            if len(self._refusals) < 3:
+                self._refusals[str(refusal)] = None
             await _refuse(inner, tunnel, refusal.status, str(refusal))
         except (h11.ProtocolError, OSError):
             if inner.their_state is h11.ERROR:
@@ -173,7 +175,7 @@ class Proxy:
         found = [host]
         if name := as_name(host):
             try:
-                lookup = counted(self._lookups, lambda: resolve(name, port))
+                lookup = run_in_slot(self._lookups, lambda: resolve(name, port))
                 found = await within(lookup, CONNECT_SECONDS)
             except (OSError, asyncio.TimeoutError):
                 self._log("allowed", peer, "it has no address")
@@ -186,7 +188,7 @@ class Proxy:
         if not addresses:
             why = "it leads to a private address that is not listed"
             raise self._blocked(peer, why, f" ({listing(found)})")
-        for text in _in_turn(addresses)[:4]:
+        for text in _families_first(addresses)[:4]:
             self._log("allowed", peer, f"connecting to {text}")
             with contextlib.suppress(OSError, asyncio.TimeoutError):
                 opening = asyncio.open_connection(text, port, flags=socket.AI_NUMERICHOST)
@@ -194,7 +196,7 @@ class Proxy:
         raise _Rejected(502, f"{peer} is allowed, but did not accept the connection.")
 
 
-def _in_turn(addresses: list[str]) -> list[str]:
+def _families_first(addresses: list[str]) -> list[str]:
     """The first of each family, then the rest: a host's IPv6 may be set up and lead nowhere."""
     firsts = {":" in text: text for text in reversed(addresses)}.values()
     return sorted(addresses, key=lambda text: text not in firsts)

@@ -43,12 +43,15 @@ def _error(content: dict[str, Any]) -> Output:
 
 
 class Transcript:
-    def __init__(self, on_output: Callable[[Output], None] | None = None) -> None:
+    def __init__(
+        self, on_output: Callable[[Output], None] | None = None, earlier: Transcript | None = None
+    ) -> None:
+        """It may update the displays of an `earlier` one, as a notebook's cells do."""
         self._on_output = on_output
         self._outputs: list[Output] = []  # a stream's text is a list of pieces until the end
         self._printed: dict[str, list[str]] = {"stdout": [], "stderr": []}
         self._decoders: dict[str, codecs.IncrementalDecoder] = {}
-        self._displays: dict[str, Output] = {}  # by display id
+        self.displays: dict[str, Output] = earlier.displays if earlier else {}  # by display id
         self._clear_at_next = False
         self._last_error: Output | None = None
         self.value: str | None = None
@@ -109,10 +112,10 @@ class Transcript:
         if is_new:
             self._add(output)
             if isinstance(name, str):
-                self._displays[name] = output
-        elif isinstance(name, str) and name in self._displays:
+                self.displays[name] = output
+        elif isinstance(name, str) and name in self.displays:
             # Only the newest output with this id: updating them all would multiply its size.
-            self._displays[name].update(output)
+            self.displays[name].update(output)
 
     def _add(self, output: Output) -> None:
         self._append(output)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -19,7 +18,7 @@ T = TypeVar("T")
 Service = Callable[["Tunnel"], Coroutine[Any, Any, None]]
 
 
-class Pace:
+class RateLimiter:
     """A rate. A second's worth may go at once; what is more is held back, not refused."""
 
     def __init__(self, per_second: float) -> None:
@@ -32,7 +31,7 @@ class Pace:
         return max(self._due - now, 0)
 
 
-async def counted(slots: asyncio.Semaphore, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+async def run_in_slot(slots: asyncio.Semaphore, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """For work on a thread, which cannot be stopped: given up, it keeps its slot until it ends."""
 
     def release(task: asyncio.Task[T]) -> None:
@@ -54,31 +53,22 @@ class Tunnel:
         self.closed = False
         self._id = id
         self._send = send
-        self._unread: deque[bytes] = deque()
+        self._unread: asyncio.Queue[bytes] = asyncio.Queue()
         self._ended = False
-        self._credit = frames.TUNNEL_WINDOW
-        self._readable, self._writable = asyncio.Event(), asyncio.Event()
+        self._unacknowledged: asyncio.Queue[None] = asyncio.Queue(frames.TUNNEL_WINDOW)
 
     async def read(self) -> bytes:
         """b"" at the end of its input."""
-        while not self._unread and not self._ended:
-            self._readable.clear()
-            await self._readable.wait()
-        if not self._unread:
+        if self._ended and self._unread.empty():
             return b""
-        self._emit(frames.ACK)
-        return self._unread.popleft()
+        if data := await self._unread.get():
+            self._emit(frames.ACK)
+        return data
 
     async def write(self, data: bytes) -> None:
         for start in range(0, len(data), frames.TUNNEL_CHUNK):
-            await self._write(data[start : start + frames.TUNNEL_CHUNK])
-
-    async def _write(self, chunk: bytes) -> None:
-        while not self._credit:
-            self._writable.clear()
-            await self._writable.wait()
-        self._credit -= 1
-        self._emit(frames.DATA, chunk)
+            await self._unacknowledged.put(None)
+            self._emit(frames.DATA, data[start : start + frames.TUNNEL_CHUNK])
 
     def close(self) -> None:
         self._emit(frames.CLOSE)
@@ -94,18 +84,15 @@ class Tunnel:
         if frame.kind == frames.CLOSE:
             self.peer_closed = True
         elif frame.kind == frames.ACK:
-            if self._credit >= frames.TUNNEL_WINDOW:
+            if self._unacknowledged.empty():
                 raise FrameError("an acknowledgement of nothing")
-            self._credit += 1
-            self._writable.set()
+            self._unacknowledged.get_nowait()
         else:
-            too_much = len(self._unread) >= frames.TUNNEL_WINDOW
+            too_much = self._unread.qsize() >= frames.TUNNEL_WINDOW
             if self._ended or too_much or len(frame.body) > frames.TUNNEL_CHUNK:
                 raise FrameError("more on a tunnel than it may")
             self._ended = not frame.body
-            if frame.body:
-                self._unread.append(frame.body)
-            self._readable.set()
+            self._unread.put_nowait(frame.body)
 
 
 class Tunnels:
@@ -113,7 +100,7 @@ class Tunnels:
         self.services: dict[str, Service] = {}
         self._send = send
         self._open: dict[int, tuple[Tunnel, asyncio.Task[None]]] = {}
-        self._pace = Pace(TUNNELS_PER_SECOND)
+        self._limiter = RateLimiter(TUNNELS_PER_SECOND)
 
     def feed(self, frame: Frame) -> None:
         if frame.kind == frames.OPEN:
@@ -131,7 +118,7 @@ class Tunnels:
             raise FrameError("a frame on a tunnel that is not open")
 
     def _start(self, id: int, name: str) -> None:
-        tunnel, now, delay = Tunnel(id, self._send), time.monotonic(), self._pace.delay()
+        tunnel, now, delay = Tunnel(id, self._send), time.monotonic(), self._limiter.delay()
 
         async def serve() -> None:
             if delay > 0:

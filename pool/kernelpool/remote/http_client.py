@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from typing import Any
 
 import httpx
@@ -60,14 +60,21 @@ class HttpClient:
             # The service keeps the deadlines, and a call may queue behind others for long.
             extensions={"timeout": {"connect": CONNECT_SECONDS}},
         )
-        with self._translating():
+        self.check_open()
+        try:
             reply = await self._transport.handle_async_request(request)
-            try:
+            async with contextlib.aclosing(reply):
                 if reply.status_code >= 300:
                     raise self._error(reply.status_code, await reply.aread())
                 yield reply
-            finally:
-                await reply.aclose()
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise BackendError(
+                f"No service answers at {self.url} ({str(error) or 'timed out'}). "
+                "Start `kernelpool serve`, or check the URL."
+            ) from error
+        except httpx.RequestError as error:
+            self.check_open()
+            raise self.broken() from error
 
     async def ask(self, method: str, path: str, body: Mapping[str, object] | None = None) -> Any:
         async with self.open(method, path, body) as reply:
@@ -123,20 +130,6 @@ class HttpClient:
         check_process(self.pid)
         if self.closed:
             raise pool_closed()
-
-    @contextlib.contextmanager
-    def _translating(self) -> Iterator[None]:
-        self.check_open()
-        try:
-            yield
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise BackendError(
-                f"No service answers at {self.url} ({str(error) or 'timed out'}). "
-                "Start `kernelpool serve`, or check the URL."
-            ) from error
-        except httpx.RequestError as error:
-            self.check_open()
-            raise self.broken() from error
 
 
 def _check_url(url: object) -> str:

@@ -22,7 +22,7 @@ from .tenant import Tenant
 
 log = logging.getLogger("kernelpool.server")
 
-BODY_PATIENCE = 60.0  # seconds between two pieces of a body
+BODY_GAP_SECONDS = 60.0  # seconds between two pieces of a body
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d{1,5})?", re.A)
 # Whatever a frontend sends, no browser sniffs it, keeps it, frames it, or runs it as a page.
@@ -155,12 +155,12 @@ def _bounded(scope: Scope, receive: Receive, most: int) -> Receive:
         nonlocal seen, more
         if not more:
             return await receive()
-        with anyio.move_on_after(BODY_PATIENCE):
+        with anyio.move_on_after(BODY_GAP_SECONDS):
             message = await receive()
             seen, more = seen + len(message.get("body", b"")), message.get("more_body", False)
             check(seen)
             return message
-        raise Problem(408, f"No more of the request's body came for {BODY_PATIENCE:g} s.")
+        raise Problem(408, f"No more of the request's body came for {BODY_GAP_SECONDS:g} s.")
 
     return bounded
 

@@ -27,7 +27,7 @@ async def _serve(service: Service, listener: socket.socket, drain_seconds: float
     loop, signals = asyncio.get_running_loop(), asyncio.Semaphore(0)
     is_ready = False
 
-    async def live() -> None:
+    async def run() -> None:
         nonlocal is_ready
         async with serving(service, listener):
             is_ready = True
@@ -41,17 +41,17 @@ async def _serve(service: Service, listener: socket.socket, drain_seconds: float
 
     def on_signal() -> None:
         if not is_ready and signals.locked():
-            life.cancel()  # only once: closing the half-open pool must not be cut short
+            running.cancel()  # only once: closing the half-open pool must not be cut short
         signals.release()
 
-    life = loop.create_task(live())
+    running = loop.create_task(run())
     for number in (signal.SIGINT, signal.SIGTERM):
         try:
             loop.add_signal_handler(number, on_signal)
         except NotImplementedError:  # Windows
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(on_signal))
     with contextlib.suppress(asyncio.CancelledError):
-        await life
+        await running
     log.info("stopped")
 
 

@@ -15,11 +15,10 @@ class Registry(Generic[T]):
     def __init__(self) -> None:
         self._entries: dict[tuple[str, str], T] = {}
 
-    def add(self, tenant_id: str, id: str, session: LocalSession, entry: T) -> T:
+    def add(self, tenant_id: str, id: str, session: LocalSession, entry: T) -> None:
         if not session.closed:
             self._entries[tenant_id, id] = entry
             session.on_close.append(lambda: self._entries.pop((tenant_id, id)))
-        return entry
 
     def get(self, tenant_id: str, id: str) -> T | None:
         return self._entries.get((tenant_id, id))

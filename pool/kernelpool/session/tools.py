@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from ..backends.threads import in_daemon_thread
-from ..kernel.tunnels import Pace, Tunnel, counted
+from ..kernel.tunnels import RateLimiter, Tunnel, run_in_slot
 from ..limits import MAX_TOOL_CALLS, MAX_TOOL_REQUEST, MAX_TOOL_RESULT, format_size
 from ..text import shorten
 
@@ -128,7 +128,7 @@ class Toolbox:
 
         if inspect.iscoroutinefunction(self._functions.get(name)):
             return await context.run(runner, _awaited(name, begin))
-        outcome = await counted(threads, lambda: in_daemon_thread(work))
+        outcome = await run_in_slot(threads, lambda: in_daemon_thread(work))
         if isinstance(outcome, bytes):
             return outcome
         return await context.run(runner, _awaited(name, lambda: outcome))
@@ -192,7 +192,7 @@ class ToolDispatcher:
         self.toolbox = Toolbox({})
         self._calls = asyncio.Semaphore(MAX_TOOL_CALLS)
         self._threads = asyncio.Semaphore(MAX_TOOL_CALLS)
-        self._pace = Pace(ARGUMENT_BYTES_PER_SECOND)
+        self._limiter = RateLimiter(ARGUMENT_BYTES_PER_SECOND)
 
     async def serve(self, tunnel: Tunnel) -> None:
         try:
@@ -214,7 +214,7 @@ class ToolDispatcher:
     async def _answer(self, request: bytearray, tunnel: Tunnel) -> None:
         # Held from the parsing to the answer's last byte, which bounds the memory of both.
         async with self._calls:
-            await asyncio.sleep(self._pace.delay(len(request)))
+            await asyncio.sleep(self._limiter.delay(len(request)))
             try:
                 call = _parse(request)
             except ValueError as error:

@@ -73,9 +73,11 @@ async def create(request: Request, wanted: NewSandbox) -> Any:
     if len(await request.body()) > MAX_SETTINGS_BYTES:
         raise Problem(413, f"Metadata and variables may hold {format_size(MAX_SETTINGS_BYTES)}.")
     key = request.headers.get("idempotency-key")
-    sandbox = next((s for s in sandboxes.of(tenant) if key and s.idempotency_key == key), None)
-    if not sandbox:
-        sandbox = await while_connected(request, sandboxes.start(tenant, wanted.timeout))
+    sandbox = next((s for s in sandboxes.live.of(tenant.id) if s.idempotency_key == key), None)
+    if not (key and sandbox):
+        sandbox = Sandbox(tenant, await while_connected(request, tenant.lease()))
+        sandbox.end_in(wanted.timeout)
+        sandboxes.live.add(tenant.id, sandbox.id, sandbox.session, sandbox)
         sandbox.template, sandbox.idempotency_key = wanted.templateID, key
         sandbox.metadata, sandbox.envs = wanted.metadata or {}, wanted.envVars or {}
     return _with_tokens(request, sandbox)
@@ -96,7 +98,7 @@ async def list_sandboxes(
     wanted = {unquote(name): unquote(value) for name, value in parse_qsl(metadata, True)}
     found = [
         sandbox
-        for sandbox in sandboxes_of(request).of(tenant_of(request))
+        for sandbox in sandboxes_of(request).live.of(tenant_of(request).id)
         if "running" in state and wanted.items() <= sandbox.metadata.items()
         if template in (None, sandbox.template) and (not after or sandbox.started > after)
     ][:: 1 if order == "asc" else -1]
@@ -137,7 +139,7 @@ async def is_running(request: Request) -> None:
 
 
 def _find(request: Request, id: str) -> Sandbox:
-    if not (sandbox := sandboxes_of(request).get(tenant_of(request), id)):
+    if not (sandbox := sandboxes_of(request).live.get(tenant_of(request).id, id)):
         raise Problem(404, f"There is no sandbox {id!r:.60}. It may have ended.")
     return sandbox
 

@@ -20,14 +20,14 @@ from ...kernel.paths import join, workspace_path
 from ...kernel.transfer import Entry, os_error
 from ...kernel_image.guest.frames import CHUNK
 from ...session import LocalSession
-from ...session.workspace.files import check_size, read_into
+from ...session.workspace.files import check_size
 from ...session.workspace.host_files import chunks_of
 from ...spec import WORKSPACE
 from ...tasks import write_in_thread
 from ...text import encodable
 from ..frontend import while_connected
 from ..problems import Problem
-from ..v1.streams import Download
+from ..v1.files import download
 from .sandboxes import addressed
 
 router = APIRouter()
@@ -67,12 +67,7 @@ def _full(name: str) -> str:
 
 @router.get("/files")
 async def read(request: Request, path: str) -> Response:
-    session = addressed(request).session
-    with contextlib.ExitStack() as stack:
-        spool = stack.enter_context(tempfile.TemporaryFile())
-        await while_connected(request, read_into(spool, session.workspace, at_home(path)))
-        stack.pop_all()
-    return Download(spool, posixpath.basename(path))
+    return await download(request, addressed(request).session, at_home(path))
 
 
 @router.post("/files")

@@ -80,13 +80,14 @@ class Sandbox:
         self.tasks = Tasks()
         self._timer: asyncio.TimerHandle | None = None
         self._has_envs: str | None = None  # the sandbox that has `envs`
+        session.on_close.append(self._stop_timer)
 
     def end_in(self, seconds: float) -> None:
-        self.stop_clock()
+        self._stop_timer()
         self.ends = datetime.now(timezone.utc) + timedelta(seconds=seconds)
         self._timer = asyncio.get_running_loop().call_later(seconds, self.session.end)
 
-    def stop_clock(self) -> None:
+    def _stop_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
 
@@ -112,21 +113,8 @@ class Sandbox:
 class Sandboxes:
     def __init__(self, service: Service) -> None:
         self.service = service
-        self._live: Registry[Sandbox] = Registry()
+        self.live: Registry[Sandbox] = Registry()
         self._secret = secrets.token_bytes(32)
-
-    async def start(self, tenant: Tenant, seconds: float) -> Sandbox:
-        session = await tenant.lease()
-        sandbox = Sandbox(tenant, session)
-        sandbox.end_in(seconds)
-        session.on_close.append(sandbox.stop_clock)
-        return self._live.add(tenant.id, sandbox.id, session, sandbox)
-
-    def of(self, tenant: Tenant) -> list[Sandbox]:
-        return self._live.of(tenant.id)
-
-    def get(self, tenant: Tenant, id: str) -> Sandbox | None:
-        return self._live.get(tenant.id, id)
 
     def access_token(self, tenant: Tenant, id: str) -> str:
         """Derived, not kept: a sandbox that has ended must still answer that it has."""
@@ -153,6 +141,6 @@ def addressed(request: Request) -> Sandbox:
     """The sandbox that the request's header names."""
     if not (id := request.headers.get(ID_HEADER)):
         raise Problem(400, "The header E2b-Sandbox-Id is missing. Use a newer version of the SDK.")
-    if not (sandbox := sandboxes_of(request).get(tenant_of(request), id)):
+    if not (sandbox := sandboxes_of(request).live.get(tenant_of(request).id, id)):
         raise Problem(410, "It was killed, timed out, or was idle for too long")
     return sandbox

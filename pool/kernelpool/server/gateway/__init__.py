@@ -7,13 +7,15 @@ from typing import Any
 
 from fastapi import Request, Response, WebSocket
 from pydantic import BaseModel
+from starlette.requests import HTTPConnection
 
 from ..frontend import Frontend, new_api, tenant_of, while_connected
 from ..parsing import parse
 from ..problems import Json, Problem
+from ..registry import Registry
 from ..service import Service
 from .channels import serve_channels
-from .kernels import NAME, Kernels
+from .kernels import NAME, GatewayKernel
 
 SPEC = {
     "name": NAME,
@@ -34,7 +36,13 @@ class NewKernel(BaseModel):
 
 
 def frontend(service: Service) -> Frontend:
-    api, kernels = new_api(_render), Kernels()
+    api, kernels = new_api(_render), Registry[GatewayKernel]()
+
+    def find(connection: HTTPConnection, id: str) -> GatewayKernel:
+        if kernel := kernels.get(tenant_of(connection).id, id):
+            return kernel
+        advice = "It may have been idle too long; start another."
+        raise Problem(404, f"There is no kernel {id!r:.60}. {advice}")
 
     @api.get("/api")
     async def about() -> Any:
@@ -51,35 +59,37 @@ def frontend(service: Service) -> Frontend:
 
     @api.get("/api/kernels")
     async def list_kernels(request: Request) -> Any:
-        return [kernel.model() for kernel in kernels.of(tenant_of(request))]
+        return [kernel.model() for kernel in kernels.of(tenant_of(request).id)]
 
     @api.post("/api/kernels")
     async def start(request: Request) -> Response:
         _check_name(parse(NewKernel, await request.body()).name or NAME)
-        kernel = await while_connected(request, kernels.start(tenant_of(request)))
+        tenant = tenant_of(request)
+        kernel = GatewayKernel(tenant, session := await while_connected(request, tenant.lease()))
+        kernels.add(tenant.id, kernel.id, session, kernel)
         return Json(kernel.model(), 201, {"Location": f"/api/kernels/{kernel.id}"})
 
     @api.get("/api/kernels/{id}")
     async def get_kernel(request: Request, id: str) -> Any:
-        return kernels.find(tenant_of(request), id).model()
+        return find(request, id).model()
 
     @api.delete("/api/kernels/{id}", status_code=204)
     async def shut_down(request: Request, id: str) -> None:
-        await kernels.find(tenant_of(request), id).bridge.close()
+        await find(request, id).bridge.close()
 
     @api.post("/api/kernels/{id}/interrupt", status_code=204)
     async def interrupt(request: Request, id: str) -> None:
-        kernels.find(tenant_of(request), id).bridge.interrupt()
+        find(request, id).bridge.interrupt()
 
     @api.post("/api/kernels/{id}/restart")
     async def restart(request: Request, id: str) -> Any:
-        kernel = kernels.find(tenant_of(request), id)
+        kernel = find(request, id)
         await kernel.bridge.restart()
         return kernel.model()
 
     @api.websocket("/api/kernels/{id}/channels")
     async def channels(websocket: WebSocket, id: str) -> None:
-        await serve_channels(websocket, kernels.find(tenant_of(websocket), id))
+        await serve_channels(websocket, find(websocket, id))
 
     return Frontend(app=api, paths=("/api",), token_query="token", render=_render)
 

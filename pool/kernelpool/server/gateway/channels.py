@@ -15,10 +15,10 @@ from ...tasks import settled, within
 from ...text import strict
 from ..problems import RETRY_SOON, Problem
 from .kernels import GatewayKernel
-from .outbox import Outbox, frames_of
+from .outbox import Outbox, frame_of
 
 MAX_CONNECTIONS = 16  # to one kernel
-FAREWELL_SECONDS = 2.0
+CLOSE_SECONDS = 2.0
 
 _GONE = (WebSocketDisconnect, RuntimeError, OSError)
 CloseFrame = tuple[int, str]  # a close frame's code and reason
@@ -35,10 +35,9 @@ async def serve_channels(websocket: WebSocket, kernel: GatewayKernel) -> None:
         with contextlib.suppress(*_GONE):
             await websocket.accept()
             code, reason = await _relay(websocket, kernel, outbox)
-            outbox.discard()
             fitted = reason.encode(errors="replace")[:123].decode(errors="ignore")
             with contextlib.suppress(asyncio.TimeoutError):
-                await within(websocket.close(code, fitted), FAREWELL_SECONDS)
+                await within(websocket.close(code, fitted), CLOSE_SECONDS)
     finally:
         kernel.outboxes.remove(outbox)
         outbox.discard()
@@ -54,8 +53,8 @@ async def _relay(websocket: WebSocket, kernel: GatewayKernel, outbox: Outbox) ->
             return 1013, "This client fell too far behind the kernel's output. Connect again."
         if reading.done():
             return reading.result()
-        outbox.close()
-        await settled(writing, FAREWELL_SECONDS)
+        outbox.put("")
+        await settled(writing, CLOSE_SECONDS)
         return 1001, "The kernel has been shut down."
     finally:
         reading.cancel()
@@ -64,7 +63,7 @@ async def _relay(websocket: WebSocket, kernel: GatewayKernel, outbox: Outbox) ->
 
 async def _write(websocket: WebSocket, outbox: Outbox) -> None:
     with contextlib.suppress(*_GONE):
-        while (frame := await outbox.take()) is not None:
+        while frame := await outbox.take():
             await websocket.send_text(frame)
             await asyncio.sleep(0)  # a write to a fast client never waits, and others need a turn
 
@@ -72,7 +71,7 @@ async def _write(websocket: WebSocket, outbox: Outbox) -> None:
 async def _read(websocket: WebSocket, kernel: GatewayKernel, outbox: Outbox) -> CloseFrame:
     def reply(packet: Packet) -> None:
         kernel.lines.flush()
-        outbox.put(frames_of(packet))
+        outbox.put(frame_of(packet))
 
     while (event := await websocket.receive())["type"] == "websocket.receive":
         try:

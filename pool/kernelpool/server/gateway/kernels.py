@@ -1,21 +1,21 @@
-"""The running kernels: each a lease, its bridge, and the websockets that listen to it."""
+"""A running kernel: a lease, its bridge, and the websockets that listen to it."""
 
 from __future__ import annotations
 
 import itertools
 import uuid
+from functools import partial
 from typing import Any
 
 from ...jupyter.bridge import Bridge, Packet
 from ...session import LocalSession
-from ...tasks import Tasks
 from ..lines import WholeLines
-from ..problems import Problem
-from ..registry import Registry
 from ..tenant import Tenant
-from .outbox import Outbox, frames_of, with_text
+from .outbox import Outbox, frame_of
 
 NAME = "python3"
+# JSON spells a character with at most six bytes, and AutoGen hangs up on a frame over 1 MiB.
+TEXT_PER_FRAME = 160_000
 
 
 class GatewayKernel:
@@ -26,23 +26,27 @@ class GatewayKernel:
         self.lines = WholeLines()
         self._serials = itertools.count()
         self.bridge = Bridge(session, self._publish)
+        session.on_close.append(self.bridge.close_soon)
 
     def _publish(self, packet: Packet) -> None:
         if packet["msg_type"] == "stream":
-            content = packet["content"]
-            self.lines.add(
-                (content["name"], packet["parent_header"]),
-                content["text"],
-                lambda text: self._send(with_text(packet, text, next(self._serials))),
-            )
+            stream = (packet["content"]["name"], packet["parent_header"])
+            self.lines.add(stream, packet["content"]["text"], partial(self._send_text, packet))
         else:
             self.lines.flush()
             self._send(packet)
 
+    def _send_text(self, packet: Packet, text: str) -> None:
+        """In `stream` messages like this one, each with an id of its own."""
+        for at in range(0, len(text), TEXT_PER_FRAME):
+            id = {"msg_id": f"{packet['msg_id']}_{next(self._serials)}"}
+            content = packet["content"] | {"text": text[at : at + TEXT_PER_FRAME]}
+            self._send(packet | id | {"header": packet["header"] | id, "content": content})
+
     def _send(self, packet: Packet) -> None:
-        frames = frames_of(packet) if self.outboxes else []
+        frame = frame_of(packet) if self.outboxes else ""
         for outbox in self.outboxes:
-            outbox.put(frames)
+            outbox.put(frame)
 
     def model(self) -> dict[str, Any]:
         return {
@@ -53,26 +57,3 @@ class GatewayKernel:
             "connections": len(self.outboxes),
             "session": self.tenant.name_of(self.bridge.session),  # for its files, under /v1
         }
-
-
-class Kernels:
-    def __init__(self) -> None:
-        self._live: Registry[GatewayKernel] = Registry()
-        self._tasks = Tasks()
-
-    async def start(self, tenant: Tenant) -> GatewayKernel:
-        session = await tenant.lease()
-        kernel = GatewayKernel(tenant, session)
-        session.on_close.append(lambda: self._tasks.spawn(kernel.bridge.close()))
-        return self._live.add(tenant.id, kernel.id, session, kernel)
-
-    def of(self, tenant: Tenant) -> list[GatewayKernel]:
-        return self._live.of(tenant.id)
-
-    def find(self, tenant: Tenant, id: str) -> GatewayKernel:
-        if not (kernel := self._live.get(tenant.id, id)):
-            raise Problem(
-                404,
-                f"There is no kernel {id!r:.60}. It may have been idle too long; start another.",
-            )
-        return kernel

@@ -1,6 +1,7 @@
 """A session's files. Bodies pass through a nameless temporary file, so memory stays flat and a
 slow client never runs down the deadline of a transfer with the sandbox."""
 
+import contextlib
 import stat
 import tempfile
 from typing import Annotated
@@ -9,6 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from ...kernel.paths import join, workspace_path
 from ...kernel.transfer import Entry
+from ...session import LocalSession
 from ...session.workspace.files import read_into
 from ...session.workspace.host_files import chunks_of
 from ...tasks import write_in_thread
@@ -55,14 +57,16 @@ async def list_files(
 @router.get(_ONE, responses=schemas.DOWNLOAD, response_class=Response)
 async def read_file(request: Request, key: Key, path: FilePath) -> Response:
     """A file's bytes, as a download."""
-    name, session = workspace_path(from_segment(path)), await find(request, key)
-    spool = tempfile.TemporaryFile()  # noqa: SIM115
-    try:
-        await while_connected(request, read_into(spool, session.workspace, name))
-    except BaseException:
-        spool.close()
-        raise
-    return Download(spool, name.rpartition("/")[2])
+    name = workspace_path(from_segment(path))
+    return await download(request, await find(request, key), name)
+
+
+async def download(request: Request, session: LocalSession, path: str) -> Download:
+    with contextlib.ExitStack() as stack:
+        spool = stack.enter_context(tempfile.TemporaryFile())
+        await while_connected(request, read_into(spool, session.workspace, path))
+        stack.pop_all()
+    return Download(spool, path.rpartition("/")[2])
 
 
 @router.put(_ONE, status_code=204, openapi_extra=schemas.UPLOAD)
