@@ -129,7 +129,7 @@ class Api:
             return socket
 
         with self._translated():
-            return await within(self._persist(connect), CALL_SECONDS)
+            return await within(self._with_retries(connect), CALL_SECONDS)
 
     async def _request(
         self, method: str, path: str, query: Mapping[str, str] | None, body: object = None
@@ -156,9 +156,9 @@ class Api:
                 reason = f"{self.server} gave status {response.status}"
             raise _refusal(response.status, reason)
 
-        return await self._persist(send)
+        return await self._with_retries(send)
 
-    async def _persist(self, send: Callable[[Credentials], Awaitable[T]]) -> T:
+    async def _with_retries(self, send: Callable[[Credentials], Awaitable[T]]) -> T:
         """Send again what was not carried out: for an expired token, or by a busy server."""
         reloaded = False
         for attempt in range(1, _ATTEMPTS):

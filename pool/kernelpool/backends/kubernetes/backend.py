@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import math
 import secrets
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from ...errors import BackendError
 from ...spec import LABEL, Spec
@@ -16,13 +17,13 @@ from .api import Api
 from .credentials import load_credentials
 from .owner_job import OwnerJob
 from .pod import Pod
-from .policy_check import policy_gap
+from .policy_check import Launch, policy_gap
 from .watch import Watch
 
 # A namespace's user cannot see how large the cluster is, and that changes anyway.
 DEFAULT_SESSIONS = 100
 _CPUS = 8
-_STRAY_SECONDS = 2
+_DELETE_RETRY_SECONDS = 2
 
 
 class KubernetesBackend:
@@ -35,7 +36,7 @@ class KubernetesBackend:
         self._api: Api | None = None
         self._job: OwnerJob | None = None
         self._gaps: dict[str, str] = {}  # the missing restrictions that are not a single node's
-        self._strays: set[str] = set()
+        self._undeleted: set[str] = set()
         self._removals = Tasks()
         self._background: list[asyncio.Task[None]] = []
 
@@ -47,13 +48,17 @@ class KubernetesBackend:
         self._watch = Watch(api, f"{LABEL}={self._owner}")
         await self._watch.catch_up()
         self._job = OwnerJob(api, {LABEL: self._owner}, restrictions.pod_spec(spec))
-        loops = (self._watch.run(), self._job.keep_alive(), self._delete_strays(api))
+        loops = (self._watch.run(), self._job.keep_alive(), self._retry_deletions(api))
         self._background = [asyncio.ensure_future(loop) for loop in loops]
 
         # A trial, so that one refusal names all that is missing.
-        trial, gaps = await self._confined()
-        await self._remove(trial)
-        self._gaps = restrictions.foreseen_gaps(spec) | await self._policy_gaps()
+        async with self._trial() as launch:
+            pod = await launch("sandbox", restrictions.confinement(spec))
+            gaps = restrictions.reported_gaps(await pod.answer())
+        self._gaps = restrictions.foreseen_gaps(spec)
+        async with self._trial() as launch:
+            if gap := await policy_gap(launch):
+                self._gaps["network-policy"] = gap
         restrictions.require(gaps | self._gaps, spec)
         facts = {
             "engine": f"Kubernetes {version}",
@@ -68,10 +73,11 @@ class KubernetesBackend:
         return Engine("kubernetes", memory, cpus, remote=True, facts=facts)
 
     async def start(self, *, full_share: bool = False) -> Sandbox:
-        pod, gaps = await self._confined()
+        pod = await self._launch("sandbox", restrictions.confinement(self._spec))
         try:
+            gaps = restrictions.reported_gaps(await pod.answer())
             restrictions.require(gaps | self._gaps, self._spec)
-        except BackendError:
+        except BaseException:
             await self._remove(pod)
             raise
         return pod
@@ -107,7 +113,7 @@ class KubernetesBackend:
             "labels": {LABEL: self._owner, restrictions.ROLE: role},
             "ownerReferences": [await self._job.reference()],
         }
-        pod = Pod(self._api, self._watch, self._strays)
+        pod = Pod(self._api, self._watch, self._undeleted)
         try:
             await pod.start(metadata, restrictions.pod_spec(self._spec), order)
         except BaseException:
@@ -117,15 +123,9 @@ class KubernetesBackend:
             raise
         return pod
 
-    async def _confined(self) -> tuple[Pod, dict[str, str]]:
-        pod = await self._launch("sandbox", restrictions.confinement(self._spec))
-        try:
-            return pod, restrictions.reported_gaps(await pod.answer())
-        except BaseException:
-            await self._remove(pod)
-            raise
-
-    async def _policy_gaps(self) -> dict[str, str]:
+    @asynccontextmanager
+    async def _trial(self) -> AsyncIterator[Launch]:
+        """Launches pods that are removed afterwards."""
         pods = []
 
         async def launch(role: str, order: bytes) -> Pod:
@@ -133,23 +133,22 @@ class KubernetesBackend:
             return pods[-1]
 
         try:
-            gap = await policy_gap(launch)
+            yield launch
         finally:
             await self._remove(*pods)
-        return {"network-policy": gap} if gap else {}
 
     async def _remove(self, *pods: Pod) -> None:
         """It goes on if the caller is cancelled."""
         if pods:
             await asyncio.wait([self._removals.spawn(pod.destroy()) for pod in pods])
 
-    async def _delete_strays(self, api: Api) -> None:
+    async def _retry_deletions(self, api: Api) -> None:
         while True:
-            await asyncio.sleep(_STRAY_SECONDS)
+            await asyncio.sleep(_DELETE_RETRY_SECONDS)
             try:
-                for name in list(self._strays):
+                for name in list(self._undeleted):
                     await api.delete(api.pods, name)
-                    self._strays.discard(name)
+                    self._undeleted.discard(name)
             except BackendError as error:
                 log.debug("Some pods are not deleted yet: %s", error)
 

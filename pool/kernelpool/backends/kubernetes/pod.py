@@ -29,13 +29,13 @@ _LONGEST_ANSWER = 64 * 1024
 class Pod:
     """A Sandbox. Whoever calls `start` calls `destroy` too, however it went."""
 
-    def __init__(self, api: Api, watch: Watch, strays: set[str]) -> None:
+    def __init__(self, api: Api, watch: Watch, undeleted: set[str]) -> None:
         # Chosen here, so that it can be deleted even if the answer to its creation never comes.
         self.id = f"kernelpool-{secrets.token_hex(8)}"
         self.status = watch.pods[self.id] = Status()
         self._api = api
         self._watch = watch
-        self._strays = strays  # the backend deletes these when it can
+        self._undeleted = undeleted  # the backend deletes these when it can
         self._image = ""
         self._creation: asyncio.Task[Json] | None = None
         self._stream: Stream | None = None
@@ -56,7 +56,7 @@ class Pod:
         except ClusterError as refusal:
             # A container that exits at once may be seen running first.
             if refusal.status not in (401, 403) and await self._last_status():
-                raise BackendError(self.status.obstacle(self._image)) from None
+                raise BackendError(self.status.start_error(self._image)) from None
             raise
         self._guard = asyncio.ensure_future(self._hang_up_if_disrupted(self._stream))
         self.write(order)
@@ -65,7 +65,7 @@ class Pod:
         status = self.status
 
         def decided() -> object:
-            return status.running or status.obstacle(self._image) or self._watch.failure
+            return status.running or status.start_error(self._image) or self._watch.failure
 
         await status.until(lambda: decided() or status.unschedulable, PULL_SECONDS)
         if not decided() and status.unschedulable:
@@ -76,8 +76,8 @@ class Pod:
                     "Check node_selector and the limits, or add nodes."
                 )
             await status.until(decided, PULL_SECONDS)
-        if obstacle := status.obstacle(self._image):
-            raise BackendError(obstacle)
+        if start_error := status.start_error(self._image):
+            raise BackendError(start_error)
         if not status.running:
             raise BackendError(
                 str(self._watch.failure or "")
@@ -165,4 +165,4 @@ class Pod:
             await self._api.delete(self._api.pods, self.id)
         except BackendError as error:
             log.info("The pod %s is not deleted yet: %s", self.id, error)
-            self._strays.add(self.id)
+            self._undeleted.add(self.id)

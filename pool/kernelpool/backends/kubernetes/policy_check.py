@@ -16,8 +16,10 @@ from .pod import Pod
 SETTLE_SECONDS = 10
 _RETRY_SECONDS = 0.5
 
+Launch = Callable[[str, bytes], Awaitable[Pod]]
 
-async def policy_gap(launch: Callable[[str, bytes], Awaitable[Pod]]) -> str:
+
+async def policy_gap(launch: Launch) -> str:
     """Empty if it is proven. `launch` starts a pod in a role, with an order."""
     launches = await asyncio.gather(
         launch("unconfined", bootstrap.order("listen")),

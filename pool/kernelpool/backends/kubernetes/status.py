@@ -97,7 +97,7 @@ class Status:
     def over(self) -> bool:
         return bool(self.disruption or self._state("terminated"))
 
-    def obstacle(self, image: str) -> str:
+    def start_error(self, image: str) -> str:
         """Why it will not start, and the fix; empty while it still may."""
         waiting, ended = self._state("waiting"), self._state("terminated")
         if waiting.get("reason") in _PULL_FAILURES:

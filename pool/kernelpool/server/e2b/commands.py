@@ -14,6 +14,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Request, Response
 from pydantic import BaseModel, Field
 
+from ...relay import OutputSink, Running, relay
 from ...result import Output, Result
 from ...session.execution.cell import Cell
 from ...spec import WORKSPACE
@@ -21,7 +22,7 @@ from ...text import one_line
 from ...wire import to_json
 from ..parsing import parse
 from ..problems import EXPECTED, RETRY_SOON, Problem, problem_of
-from .feed import Feed
+from ..v1.streams import StreamedResponse
 from .files import at_home
 from .sandboxes import Sandbox, Text, Variables, addressed, answer_of, call_inside, unsupported
 
@@ -67,10 +68,11 @@ async def start(
     if len(sandbox.commands) >= MAX_COMMANDS:
         message = f"{MAX_COMMANDS} commands are waiting in this sandbox. Let some end first"
         raise Problem(429, message, headers=RETRY_SOON)
-    feed = Feed("application/connect+json")
-    command = _Command(sandbox, wanted.process, feed)
-    sandbox.tasks.spawn(command.run(connect_timeout_ms / 1000 if connect_timeout_ms else None))
-    return feed
+    command = _Command(sandbox, wanted.process, (connect_timeout_ms or 0) / 1000)
+    return StreamedResponse(
+        lambda write: relay(command.start, lambda message: write(_wrap(message))),
+        "application/connect+json",
+    )
 
 
 @router.post("/List")
@@ -96,9 +98,14 @@ def _unwrap(body: bytes) -> bytes:
     return body[_ENVELOPE.size :]
 
 
+def _wrap(message: dict[str, Any]) -> bytes:
+    body = to_json(message)
+    return _ENVELOPE.pack(0 if "event" in message else _LAST, len(body)) + body
+
+
 class _Command:
-    def __init__(self, sandbox: Sandbox, process: Process, feed: Feed) -> None:
-        self._sandbox, self._feed, self._pid = sandbox, feed, next(_pids)
+    def __init__(self, sandbox: Sandbox, process: Process, seconds: float) -> None:
+        self._sandbox, self._seconds, self._pid = sandbox, seconds, next(_pids)
         argv, folder = [process.cmd, *process.args], posixpath.join(WORKSPACE, at_home(process.cwd))
         note = f"# Command: {one_line(argv[-1])}"  # for the session's notebook
         request = call_inside("run", argv, process.envs, folder, note=note)
@@ -106,10 +113,15 @@ class _Command:
         timeout = sandbox.session.settings.timeout
         self._cell = Cell(request, timeout, on_timeout="interrupt")
         sandbox.commands[self._pid] = (process.model_dump(exclude_defaults=True), self._cell)
-        self._send({"event": {"start": {"pid": self._pid}}})
 
-    async def run(self, seconds: float | None) -> None:
-        sandbox, loop = self._sandbox, asyncio.get_running_loop()
+    def start(self, send: OutputSink | None) -> Running[None]:
+        assert send
+        self._send: OutputSink = send
+        send({"event": {"start": {"pid": self._pid}}})
+        return Running(self._sandbox.tasks.spawn(self._run()), abandon=lambda: None)
+
+    async def _run(self) -> None:
+        sandbox, seconds, loop = self._sandbox, self._seconds, asyncio.get_running_loop()
         clock = loop.call_later(seconds, self._cell.halt) if seconds else None
         try:
             async with sandbox.turn:
@@ -127,7 +139,6 @@ class _Command:
             if clock:
                 clock.cancel()
             del sandbox.commands[self._pid]
-            self._feed.put(None)
 
     def _conclude(self, result: Result, overdue: bool) -> None:
         if result.status == "timeout":
@@ -142,7 +153,7 @@ class _Command:
             code = result.exit_code or 1
         end = {"exitCode": code, "exited": True, "status": f"exit status {code}"}
         self._send({"event": {"end": end | ({"error": end["status"]} if code else {})}})
-        return self._send({}, _LAST)
+        return self._send({})
 
     def _on_output(self, output: Output) -> None:
         if output["output_type"] == "stream":
@@ -152,8 +163,4 @@ class _Command:
         self._send({"event": {"data": {stream: base64.b64encode(text.encode()).decode()}}})
 
     def _fail(self, code: str, message: str) -> None:
-        self._send({"error": {"code": code, "message": message}}, _LAST)
-
-    def _send(self, message: object, flags: int = 0) -> None:
-        body = to_json(message)
-        self._feed.put(_ENVELOPE.pack(flags, len(body)) + body)
+        self._send({"error": {"code": code, "message": message}})

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -11,12 +10,13 @@ from pydantic import BaseModel
 from ...config import check_code
 from ...errors import KernelPoolError
 from ...kernel import Message
+from ...relay import OutputSink, Running, relay
 from ...spec import WORKSPACE
 from ...text import without_escapes
 from ...wire import to_json
 from ..lines import WholeLines
 from ..problems import EXPECTED, Problem, problem_of
-from .feed import Feed
+from ..v1.streams import StreamedResponse
 from .sandboxes import Sandbox, Variables, addressed, unsupported
 
 router = APIRouter()
@@ -54,11 +54,15 @@ async def execute(request: Request, wanted: Execution) -> Response:
         raise unsupported(f"the language {wanted.language!r:.40}", advice)
     if wanted.context_id not in (None, CONTEXT["id"]):
         raise _one_context()
-    feed = Feed("application/x-ndjson")
-    running = sandbox.tasks.spawn(_run(sandbox, wanted, lambda x: feed.put(to_json(x) + b"\n")))
-    running.add_done_callback(lambda _: feed.put(None))
-    feed.stop_with_reader = running
-    return feed
+
+    def start(send: OutputSink | None) -> Running[None]:
+        assert send
+        return Running.of(_run(sandbox, wanted, send))
+
+    return StreamedResponse(
+        lambda write: relay(start, lambda line: write(to_json(line) + b"\n")),
+        "application/x-ndjson",
+    )
 
 
 @router.get("/contexts")
@@ -77,7 +81,7 @@ def _one_context() -> Problem:
     return unsupported("making, removing or restarting contexts", advice)
 
 
-async def _run(sandbox: Sandbox, wanted: Execution, send: Callable[[Line], None]) -> None:
+async def _run(sandbox: Sandbox, wanted: Execution, send: OutputSink) -> None:
     failed, lines = False, WholeLines()
 
     def emit(message: Message) -> None:

@@ -20,7 +20,7 @@ from ..problems import Json, Problem
 from . import schemas
 from .lookup import find
 from .schemas import FilePath, Key
-from .streams import Download
+from .streams import file_response
 
 router = APIRouter(tags=["files"])
 
@@ -61,12 +61,12 @@ async def read_file(request: Request, key: Key, path: FilePath) -> Response:
     return await download(request, await find(request, key), name)
 
 
-async def download(request: Request, session: LocalSession, path: str) -> Download:
+async def download(request: Request, session: LocalSession, path: str) -> Response:
     with contextlib.ExitStack() as stack:
         spool = stack.enter_context(tempfile.TemporaryFile())
         await while_connected(request, read_into(spool, session.workspace, path))
         stack.pop_all()
-    return Download(spool, path.rpartition("/")[2])
+    return file_response(spool, path.rpartition("/")[2])
 
 
 @router.put(_ONE, status_code=204, openapi_extra=schemas.UPLOAD)

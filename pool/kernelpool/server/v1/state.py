@@ -16,7 +16,7 @@ from . import schemas
 from .lookup import find
 from .schemas import Key, NewSession
 from .sessions import NEW_SESSION, reply_with_session
-from .streams import Download, attachment
+from .streams import attachment, file_response
 
 router = APIRouter(tags=["state"])
 
@@ -57,7 +57,7 @@ async def checkpoint(request: Request, key: Key) -> Response:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "session.checkpoint")
         await asyncio.to_thread(taken.save, path)
-        return Download(path.open("rb"), path.name)
+        return file_response(path.open("rb"), path.name)
 
 
 @router.post("/restore", responses=NEW_SESSION, openapi_extra=schemas.UPLOAD)

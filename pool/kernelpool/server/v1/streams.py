@@ -30,17 +30,21 @@ def wants_events(request: Request) -> bool:
 class StreamedResponse(Response):
     """Unlike Starlette's, it cancels once, as the core expects, and it always cleans up."""
 
-    def __init__(self, headers: dict[str, str], cleanup: Callable[[], object]) -> None:
-        self.status_code, self.background = 200, None
-        self.init_headers(headers)
-        self._cleanup = cleanup
-
-    async def _write_body(self, write: Write) -> None:
-        raise NotImplementedError
+    def __init__(
+        self,
+        write_body: Callable[[Write], Coroutine[Any, Any, None]],
+        media_type: str,
+        cleanup: Callable[[], object] = lambda: None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        self.status_code, self.background, self.media_type = 200, None, media_type
+        self.init_headers(headers or {"X-Accel-Buffering": "no"})
+        self._write_body, self._cleanup = write_body, cleanup
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(data: bytes) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": True})
+            await asyncio.sleep(0)  # a write to a fast client never waits, and others need a turn
 
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -54,17 +58,15 @@ class StreamedResponse(Response):
 class Events(StreamedResponse):
     """What `tell` emits. If it raises, the last event is `error`."""
 
-    media_type = EVENTS
-
     def __init__(
         self,
         tell: Callable[[Emit], Coroutine[Any, Any, None]],
         cleanup: Callable[[], object] = lambda: None,
     ) -> None:
-        super().__init__({"X-Accel-Buffering": "no"}, cleanup)
+        super().__init__(self._write_events, EVENTS, cleanup)
         self._tell = tell
 
-    async def _write_body(self, write: Write) -> None:
+    async def _write_events(self, write: Write) -> None:
         async def emit(event: str, data: object) -> None:
             await write(b"event: %b\ndata: %b\n\n" % (event.encode(), to_json(data)))
 
@@ -82,19 +84,15 @@ class Events(StreamedResponse):
             pinging.cancel()
 
 
-class Download(StreamedResponse):
+def file_response(file: IO[bytes], name: str) -> Response:
     """An open file, which it closes. No browser shows it as a page, whatever its name."""
 
-    media_type = BYTES
-
-    def __init__(self, file: IO[bytes], name: str) -> None:
-        size = file.seek(0, os.SEEK_END)
-        super().__init__({"Content-Length": str(size), **attachment(name)}, file.close)
-        self._file = file
-
-    async def _write_body(self, write: Write) -> None:
-        async for chunk in chunks_of(self._file):
+    async def write_body(write: Write) -> None:
+        async for chunk in chunks_of(file):
             await write(chunk)
+
+    headers = {"Content-Length": str(file.seek(0, os.SEEK_END)), **attachment(name)}
+    return StreamedResponse(write_body, BYTES, file.close, headers)
 
 
 def attachment(name: str) -> dict[str, str]:
