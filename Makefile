@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-unit lint bench soak fuzz test-builds test-cgroup2 test-kubernetes
+.PHONY: help demo test test-unit lint bench soak crash-test fuzz test-builds test-cgroup2 test-kubernetes
 .PHONY: test-image test-image-embedded test-tools
 
 help:  ## List the targets
@@ -47,6 +47,9 @@ bench: .venv-bench/.made  ## Run the benchmarks
 
 soak: .venv/.dev  ## Run a long mixed load, and look for leaks
 	$(BIN)/python tests/slow/soak.py
+
+crash-test: .venv/.dev  ## Kill a service 300 times, and look for lost work; as root
+	PYTHONPATH=tests $(BIN)/python -m support.crashes
 
 fuzz: .venv/.dev  ## Fuzz what the host reads from a sandbox
 	$(BIN)/python tests/slow/fuzz_frames.py

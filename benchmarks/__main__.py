@@ -22,6 +22,7 @@ USUAL = (
     throughput.throughput,
     density.service_load,
     checkpoints.checkpoints,
+    checkpoints.store,
     growth.tenfold,
     density.crowd,
 )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
-from kernelpool import AsyncPool, Pool
+from kernelpool import AsyncPool, Pool, Session
 
 from .cells import small
 from .contenders import checked, has_runc
@@ -18,6 +20,7 @@ _FRAMES = """
 import numpy as np, pandas as pd
 frames = [pd.DataFrame(np.random.default_rng(n).random((312_500, 10))) for n in range(4)]
 """
+_FRAME = "import numpy as np, pandas as pd; frame = pd.DataFrame(np.random.random((1_250_000, 10)))"
 _THINK_SECONDS = 0.6  # a model's turn takes longer than this
 
 
@@ -49,6 +52,49 @@ def checkpoints(scale: float) -> Iterator[Row]:
     for suffix, when in (("", "after a pause"), (", hurried", "straight after another")):
         extra = median(times[f"on{suffix}"]) - median(times[f"off{suffix}"])
         yield Row(f"checkpoints add to a small cell {when}", extra, "ms", at_most=2)
+
+
+def store(scale: float) -> Iterator[Row]:
+    times: dict[str, Samples] = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder, Pool(warm=0) as plain:
+        with Pool(warm=0, checkpoints=True, store=folder) as pool:
+            sessions = {"off": plain.lease(), "on": pool.lease("a")}
+            for session in sessions.values():
+                session.files.write("data.bin", os.urandom(100_000_000))
+                checked(session)(_FRAME)
+            written = []
+            for number in range(max(int(11 * scale), 3)):
+                for name, session in sessions.items():
+                    _wait_until_saved(sessions["on"])
+                    before = _files(folder)
+                    times[name].append(milliseconds(checked(session), small(number)))
+                _wait_until_saved(sessions["on"])
+                written.append(sum(size for *_, size in _files(folder) - before))
+            small_save = pool.lease("b").files.write
+            times["few"] = [milliseconds(small_save, "f", str(n)) for n in range(21)]
+        for number in range(count := int(50_000 * scale)):
+            os.mkdir(home := f"{folder}/{number:064x}")
+            Path(home, "lock").touch()
+        with Pool(warm=0, checkpoints=True, store=folder) as pool:
+            small_save = pool.lease("b").files.write
+            while len(pool._core._leases._store.folder._sizes) < count:
+                time.sleep(_THINK_SECONDS)
+            times["many"] = [milliseconds(small_save, "f", str(n)) for n in range(21)]
+    extra = median(times["on"]) - median(times["off"])
+    yield Row("the store adds to a small cell after a pause", extra, "ms", at_most=2)
+    what = "written for a small cell beside a 100 MB file and a 100 MB frame"
+    yield Row(what, max(written) / 1e6, "MB", at_most=1)
+    yield Row("a small file call, saved, with 2 keys in the store", median(times["few"]), "ms")
+    yield Row(f"the same with {count:,} keys", median(times["many"]), "ms")
+
+
+def _wait_until_saved(session: Session) -> None:
+    while time.sleep(_THINK_SECONDS) or not session._core._autosave.is_settled:
+        pass
+
+
+def _files(folder: str) -> set[tuple[Path, int, int]]:
+    return {(f, f.stat().st_mtime_ns, f.stat().st_size) for f in Path(folder).glob("*/*")}
 
 
 async def _take_turns(count: int, folder: str) -> tuple[int, int, float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 from itertools import islice
 
@@ -12,6 +13,8 @@ from . import frames
 
 #: A file is uploaded under this prefix and then renamed, so no cell sees half of it.
 PARTIAL = ".kernelpool-partial-"
+
+_TICK_NS = 20_000_000
 
 Answer = tuple[dict[str, int], bytes]
 
@@ -64,7 +67,7 @@ class Workspace:
         return real
 
     def list(self, path: str, deep: bool, unlock: bool = False) -> Answer:
-        """Rows of [path, mode, size, mtime]: a folder's contents, or a file's own row."""
+        """Rows of [path, mode, size, mtime, stamp]: a folder's contents, or a file's own row."""
         real = self._resolve(path)
         if unlock:
             _unlock(real)
@@ -74,13 +77,15 @@ class Workspace:
         else:
             found = iter([("", info)])
         rows: list[list[str | int]] = []
-        skipped = 0
+        skipped, settled = 0, time.time_ns() - _TICK_NS
         for name, entry in islice(found, 2 * self._max_files):
             if len(rows) < self._max_files and len(os.fsencode(name)) <= self._max_path:
                 if unlock and stat.S_ISREG(entry.st_mode) and not entry.st_mode & stat.S_IRUSR:
                     os.chmod(f"{real}/{name}", entry.st_mode | stat.S_IRUSR)
                 mtime = min(max(entry.st_mtime_ns, 0), 2**63 - 1)
-                rows.append([name, entry.st_mode, entry.st_size, mtime])
+                # No program can set ctime, but two writes within a tick of the clock share one.
+                stamp = entry.st_ctime_ns if 0 < entry.st_ctime_ns < settled else 0
+                rows.append([name, entry.st_mode, entry.st_size, mtime, stamp])
             else:
                 skipped += 1
         return {"skipped": skipped}, frames.dump({"rows": rows})

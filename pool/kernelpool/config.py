@@ -71,6 +71,9 @@ class Settings:
     )
     max_waiting: int = _setting(256, LEASES, "INTEGER", "Callers that may wait for a lease.")
     lease_timeout: float = _setting(30, LEASES, "SECONDS", "How long a caller waits for a lease.")
+    start_timeout: float = _setting(
+        120, LEASES, "SECONDS", "How long a caller who has a slot waits for a sandbox."
+    )
     idle_timeout: float | None = _setting(900, LEASES, "SECONDS?", "How long a lease may be idle.")
     max_lifetime: float | None = _setting(None, LEASES, "SECONDS?", "How long a lease may last.")
     checkpoints: bool = _setting(False, STORE, "SWITCH", "Restore the variables after a failure.")
@@ -85,6 +88,7 @@ class Settings:
         whole_number("max_waiting", self.max_waiting, 0)
         real_number("lease_timeout", self.lease_timeout, 0)
         check_seconds("timeout", self.timeout)
+        check_seconds("start_timeout", self.start_timeout)
         if self.max_sessions is not None:
             whole_number("max_sessions", self.max_sessions, 1)
         for name in ("idle_timeout", "max_lifetime", "store_expiry"):

@@ -41,6 +41,16 @@ class BackendError(KernelPoolError):
     """The engine is out of reach, or cannot start a sandbox. The message names the fix."""
 
 
+class StoreError(BackendError):
+    """The store could not be read or written. `why` is the cause alone, with no path."""
+
+    why = ""
+
+
+class KeyInUse(BackendError):
+    """Another pool on the same store has the key's session awake."""
+
+
 class LimitExceeded(KernelPoolError):
     """A request is over one of the limits in docs/limits.md. Nothing was changed."""
 

@@ -67,6 +67,7 @@ class Result:
     seconds: float = 0.0
     truncated: bool = False
     notice: str | None = None
+    new_session: bool = False
 
     @property
     def ok(self) -> bool:

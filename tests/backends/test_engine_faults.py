@@ -90,3 +90,18 @@ def test_pool_closes_while_the_engine_hangs_and_nothing_runs_on_when_it_wakes(
         Pool(preload=())
     daemon.resume()
     wait_until(lambda: not daemon.client.containers(), "the sandboxes to end")
+
+
+def test_engine_that_stops_before_the_pool_closes_costs_no_checkpoint(daemon, tmp_path):
+    with Pool(warm=0, preload=(), checkpoints=True, store=tmp_path) as pool:
+        session = pool.lease("a")
+        session.run("x = 7; open('f', 'w').write('kept')")
+        wait_until(lambda: session._core._autosave.is_settled, "the checkpoint")
+        for manifest in tmp_path.glob("*/manifest"):
+            manifest.unlink()  # so that only the closing can save it
+        daemon.stop()
+    daemon.start()
+
+    with Pool(warm=0, preload=(), store=tmp_path) as pool:
+        result = pool.lease("a").run("x, open('f').read()")
+    assert (result.value, result.state, result.workspace) == ("(7, 'kept')", *["restored"] * 2)

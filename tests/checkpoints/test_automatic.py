@@ -18,8 +18,7 @@ def pool(pool_options):
 
 
 def wait_until_saved(session):
-    recovery = session._core.slot.recovery
-    eventually(lambda: not recovery.behind and recovery._mirroring.done())
+    eventually(lambda: session._core._autosave.is_settled)
 
 
 def test_each_kind_of_death_goes_back_to_the_last_finished_cell(session):

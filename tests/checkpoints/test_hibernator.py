@@ -23,7 +23,7 @@ async def stage(tmp_path, monkeypatch):
             return SavedState("image")
 
         session = await pool.lease(key)
-        session._capture = capture
+        session._capture.to_sleep = capture
         session.expiry.last_used -= seconds
         return session
 
@@ -54,6 +54,6 @@ async def test_session_that_is_used_while_it_is_saved_stays_awake(stage, tmp_pat
     hibernator.suspend(session, insist=True)
     await hibernator.suspending[session]
 
-    assert await session._record.exists()
+    assert await session._record.lease_id() == session.id
     assert session.lifecycle.state is State.ACTIVE
-    assert [file.suffix for file in tmp_path.iterdir()] == [".awake"]
+    assert sorted(file.name for file in tmp_path.glob("*/*")) == ["lock", "manifest"]

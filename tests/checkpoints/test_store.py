@@ -41,9 +41,10 @@ def test_idle_session_sleeps_and_its_handle_or_its_key_wakes_it(open_pool, folde
     eventually(lambda: pool.stats().ends.get("asleep"))
 
     assert (pool.sessions(), session.sandbox_id, pool.get(key)) == ([], None, session)
-    (file,) = folder.iterdir()
-    assert file.stem.isalnum()
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, file)] == [0o700, 0o600]
+    (home,) = folder.iterdir()
+    assert home.name.isalnum()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, home)] == [0o700, 0o700]
+    assert {stat.S_IMODE(file.stat().st_mode) for file in home.iterdir()} == {0o600}
     result = recall(session)
     assert (result.stdout, result.state, result.notice) == ("a a", "restored", None)
     assert session.sandbox_id != first
@@ -130,7 +131,7 @@ def test_cap_and_expiry_drop_the_oldest_and_its_key_is_told(open_pool, folder):
     with open_pool(store_size="1m", max_sessions=1) as pool:
         for key in ("old", "new"):
             pool.lease(key).run("mine = bytes(600_000)")
-    (kept,) = folder.glob("*.asleep")
+    (kept,) = folder.glob("*/manifest")
 
     with open_pool() as pool:
         assert pool.get("old") is None
@@ -153,7 +154,7 @@ UNSAVABLE = "import os\nclass Bomb:\n    def __reduce__(self): os.abort()\nbomb 
 def test_variables_that_cannot_be_saved_sleep_as_of_the_automatic_checkpoint(open_pool):
     with open_pool(checkpoints=True) as pool:
         remember(session := pool.lease("a"), "a")
-        eventually(lambda: not session._core.slot.recovery.behind)
+        eventually(lambda: session._core._autosave.is_settled)
         assert session.run(f"mine = 'later'; open('mine', 'w').write(mine)\n{UNSAVABLE}").ok
 
     result = recall(open_pool().lease("a"))
@@ -187,7 +188,7 @@ def test_key_is_told_of_a_state_that_was_too_large_to_store(open_pool):
 def test_corrupt_state_is_refused_and_stays(open_pool, folder):
     with open_pool() as pool:
         remember(pool.lease("a"), "a")
-    (file,) = folder.iterdir()
+    file = max(folder.glob("*/" + "?" * 64), key=lambda blob: blob.stat().st_size)
     file.write_bytes(damaged := file.read_bytes()[:-9])
 
     with open_pool() as pool:

@@ -20,7 +20,7 @@ from .system import write_all
 
 def raw(data): write_all(1, data)
 def send(*frame): raw(encode(*frame))
-def table(*rows): return dump({"rows": rows})
+def table(*rows): return dump({"rows": [row + [0] * (len(row) == 4) for row in rows]})
 def forever(data):
     while True: raw(data)
 

@@ -95,7 +95,8 @@ class PoolMachine(RuleBasedStateMachine):
     def books_are_straight(self):
         stats = self.pool._core.stats_now()
         assert stats.leased <= SLOTS
-        assert stats.waiting <= QUEUE
+        assert (queued := self.pool._core._leases.admission.waiting) <= QUEUE
+        assert queued <= stats.waiting <= queued + SLOTS
         assert stats.warm <= self.warm
         for session in self.sessions:
             if session.sandbox_id:

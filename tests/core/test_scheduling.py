@@ -245,6 +245,34 @@ async def test_dead_engine_fails_every_waiting_lease_after_a_few_tries(make, bac
 
 
 @simulated
+async def test_wait_for_a_sandbox_is_counted_and_bounded(make, backend):
+    pool = make(warm=0, max_sessions=40, start_timeout=4.5 * START_SECONDS)
+    await pool.wait()
+    leases, start = [await queued(pool.lease()) for _ in range(40)], now()
+    assert (await pool.stats()).waiting == 40
+    outcomes = await asyncio.gather(*leases, return_exceptions=True)
+    refused = [outcome for outcome in outcomes if isinstance(outcome, PoolBusy)]
+    assert now() - start == pytest.approx(4.5, abs=0.1)
+    assert 0 < len(refused) < 40
+    assert "no sandbox was ready in 4.5 s" in str(refused[0])
+    stats = await pool.stats()
+    assert (stats.waiting, stats.leased) == (0, 40 - len(refused))
+
+
+@simulated
+async def test_first_result_of_a_session_that_began_empty_says_so(make, backend):
+    pool = make()
+    session = await pool.lease("key")
+    await session.variables()
+    assert [(await session.run(code)).new_session for code in ("crash", "ok")] == [True, False]
+    await session.reset()
+    assert not (await session.run("ok")).new_session
+    await asyncio.sleep(1000)
+    assert (await (await pool.lease("key")).run("ok")).new_session
+    assert (await pool.run("ok")).new_session
+
+
+@simulated
 async def test_callers_that_race_to_describe_share_one_sandbox(make, backend):
     pool = make()
     assert len(set(await asyncio.gather(*(pool.describe() for _ in range(20))))) == 1

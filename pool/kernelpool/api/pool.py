@@ -94,9 +94,12 @@ class AsyncPoolBase:
         core = await self._core.get(check_key(key))
         return self._wrap(core) if core else None
 
-    async def sessions(self) -> list[AsyncSession]:
-        """The sessions that are awake. Over HTTP, those of this token."""
-        return [self._wrap(core) for core in await self._core.sessions()]
+    async def sessions(self, *, asleep: bool = False) -> list[AsyncSession]:
+        """The sessions that are awake; with `asleep`, also those in the store, which stay there.
+
+        Over HTTP, those of this token.
+        """
+        return [self._wrap(core) for core in await self._core.sessions(asleep)]
 
     async def run(
         self,

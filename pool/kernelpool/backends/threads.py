@@ -27,5 +27,10 @@ async def in_daemon_thread(function: Callable[[], T]) -> T:
                 outcome.set_exception(error)
 
     context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(work,), name="kernelpool-io", daemon=True).start()
+    try:
+        threading.Thread(
+            target=context.run, args=(work,), name="kernelpool-io", daemon=True
+        ).start()
+    except RuntimeError:  # the interpreter is exiting, and starts no more threads
+        work()
     return await asyncio.wrap_future(outcome)

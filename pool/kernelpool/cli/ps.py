@@ -29,12 +29,13 @@ _OWN = [
 def ps(
     settings: CommandSettings,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    asleep: Annotated[bool, typer.Option("--asleep", help="List those in the store too.")] = False,
 ) -> None:
     """List the sessions of a running `kernelpool serve`."""
     if not settings["token"]:
         raise ValueError("Give the service's token, with --token or in KERNELPOOL_TOKEN.")
     url = settings["url"] or url_of(settings["host"], settings["port"])
-    stats, sessions = asyncio.run(_fetch(url, settings["token"]))
+    stats, sessions = asyncio.run(_fetch(url, settings["token"], asleep))
     if as_json:
         print(json.dumps({"stats": stats, "sessions": sessions}))
         return
@@ -45,7 +46,9 @@ def ps(
     print(one_line(summary.format(**stats)))
 
 
-async def _fetch(url: str, tokens: list[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+async def _fetch(
+    url: str, tokens: list[str], asleep: bool
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     with needs_extra("server"):
         from ..remote.pool import ServicePool
 
@@ -54,7 +57,8 @@ async def _fetch(url: str, tokens: list[str]) -> tuple[dict[str, Any], list[dict
         pool = ServicePool(url, token)
         try:
             stats = vars(await pool.stats())
-            sessions += (await pool.http.ask("GET", "/sessions?memory=true"))["sessions"]
+            found = await pool.http.ask("GET", f"/sessions?memory=true&asleep={asleep}")
+            sessions += found["sessions"]
         finally:
             await pool.close()
     return stats, sessions
@@ -65,7 +69,7 @@ def _row(session: dict[str, Any]) -> tuple[str, str, str, str]:
     idle_for = f"idle {idle:.0f} s" if idle < 120 else f"idle {idle / 60:.0f} min"
     return (
         one_line(session["sandbox_id"] or "-")[:12],
-        "running" if session["busy"] else idle_for,
+        "asleep" if session.get("asleep") else "running" if session["busy"] else idle_for,
         f"{session['memory'] / MIB:,.0f} MiB" if session["memory"] else "-",
         one_line(session["name"]),
     )

@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     mode: int
     size: int
     mtime: int | None = None
+    stamp: int = 0  # differs after any change to the file; 0 if that cannot be said
 
     @property
     def is_dir(self) -> bool:
@@ -76,6 +77,7 @@ class Transfer:
         """`fatal` is whether a sandbox that misses the deadline is destroyed for it."""
         self._fatal = fatal
         self.kernel = kernel
+        self.changed: list[str] = []  # the paths that it has begun to write or remove
         self._control_timeout = control_timeout
         self._window: deque[tuple[_Step, int, asyncio.Future[Frame | None]]] = deque()
         # Only waiting uses it up: the time that the host's own disk takes is not the sandbox's.
@@ -86,7 +88,7 @@ class Transfer:
         arguments = {"path": path, "deep": deep, "unlock": unlock}
         await self._run([_Step("list", arguments, path, then=answers.append)])
         try:
-            rows = rows_of(answers[0].body, (str, int, int, int), MAX_FILES)
+            rows = rows_of(answers[0].body, (str, int, int, int, int), MAX_FILES)
             entries = [Entry(name, mode & 0o177777, *rest) for name, mode, *rest in rows]
             is_own = len(entries) == 1 and entries[0].path == ""
             if not is_own and not all(is_relative_path(entry.path) for entry in entries):
@@ -116,6 +118,7 @@ class Transfer:
         unfinished: set[int] = set()
         try:
             for entry, chunks in entries:
+                self.changed.append(entry.path)
                 if entry.is_dir or not chunks:
                     await self._send(_Step("mkdir", {"path": entry.path}, entry.path))
                 else:
@@ -143,6 +146,7 @@ class Transfer:
         )
 
     async def remove(self, path: str) -> None:
+        self.changed.append(path)
         await self._run([_Step("remove", {"path": path}, path)])
 
     async def _run(self, steps: Iterable[_Step]) -> None:

@@ -58,8 +58,10 @@ class Hibernator:
                     if closing or session.expiry.last_used == last_used:
                         await session.suspend(insist=insist)
             except (OSError, KernelPoolError) as error:
-                if not session.closed:
-                    log.warning("a session could not be put to sleep: %s", error)
+                if closing and not session.closed:
+                    log.error("a session's latest state was lost as the pool closed: %s", error)
+                elif not session.closed:
+                    log.warning("a session could not be put to sleep, and stays awake: %s", error)
                 self._failed[session] = self._loop.time()
             finally:
                 if self.suspending[session] is asyncio.current_task():

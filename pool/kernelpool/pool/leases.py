@@ -12,23 +12,22 @@ from typing import TypeVar
 
 from ..config import Settings
 from ..errors import Closed, PoolBusy, pool_closed
+from ..kernel import Kernel
 from ..result import Result
-from ..session import LocalSession
+from ..session import LocalSession, notices
 from ..session.lifecycle import State
-from ..session.losses import Ended, Loss
 from ..session.recovery.checkpoint import SavedState
+from ..store import Store
 from ..tasks import Tasks, settled
 from .admission import Admission, NoSlot
 from .events import Event, Observers
 from .hibernator import Hibernator
-from .store import Record, Store, StoreQueue
 from .warm_pool import WarmPool
 
 T = TypeVar("T")
 
 REMEMBERED = 10_000
 ROOM_CHECK_SECONDS = 0.05
-TIDY_SECONDS = 3600.0
 
 
 class Latest(OrderedDict[str, T]):
@@ -63,20 +62,15 @@ class Leases:
         self._expired: Latest[str] = Latest()  # the reason, by key
         self._settings = settings
         self._warm = warm
-        self._store = StoreQueue(store, tasks) if store else None
+        self._store = store
         self._tasks = tasks
         self._observers = observers
         self._hibernator = Hibernator(tasks)
         self._loop = asyncio.get_running_loop()
         self._room_check: asyncio.Handle | None = None
-        self._tidying = self._loop.call_later(TIDY_SECONDS, self._tidy) if store else None
         self._opening: dict[str, asyncio.Future[None]] = {}
+        self._beginning: set[str | None] = set()
         self._closed = False
-
-    def _tidy(self) -> None:
-        assert self._store
-        self._store.run(self._store.store.tidy)
-        self._tidying = self._loop.call_later(TIDY_SECONDS, self._tidy)
 
     @contextlib.asynccontextmanager
     async def _key_lock(self, key: str) -> AsyncIterator[None]:
@@ -91,10 +85,41 @@ class Leases:
 
     async def get(self, key: str) -> LocalSession | None:
         """The key's session, awake or asleep."""
-        record = Record(self._store, key) if self._store and key not in self._by_key else None
-        if record and await record.exists() and not self._closed:
-            return self._by_key.setdefault(key, self._new(key, record, State.SUSPENDED))
+        known = self._by_key.get(key)
+        if not self._store or (known and known.lifecycle.state is not State.SUSPENDED):
+            return known
+        lease_id = await self._store.record(key).lease_id()
+        # A session that is beginning has its key in the store already.
+        if lease_id and key not in self._beginning and not self._closed:
+            return self._sleeping(key, lease_id)
         return self._by_key.get(key)
+
+    def _sleeping(self, key: str, lease_id: str) -> LocalSession:
+        """The handle on what the store holds under this key."""
+        known = self._by_key.get(key)
+        if known and (known.id == lease_id or known.lifecycle.state is not State.SUSPENDED):
+            return known
+        if known:  # another pool closed it, and used its key again
+            known.end("superseded")
+        self._by_key[key] = session = self._new(key, State.SUSPENDED)
+        session.id = lease_id
+        return session
+
+    async def asleep(self) -> list[LocalSession]:
+        found = await self._store.sleeping() if self._store else {}
+        self._check_open()
+        sessions = (self._sleeping(k, id) for k, id in found.items() if k not in self._beginning)
+        return [session for session in sessions if session.lifecycle.asleep]
+
+    async def why_gone(self, key: str) -> Closed | None:
+        """How the key's last session ended, if nobody closed it."""
+        reason = self._expired.get(key)
+        if self._store and not reason:
+            reason = await self._store.record(key).tombstone()
+        if not reason:
+            return None
+        known_to_callers = reason if reason in ("idle", "lifetime") else "expired"
+        return Closed(notices.ending(reason, self._settings), known_to_callers)
 
     async def lease(self, key: str | None, restore: SavedState | None = None) -> LocalSession:
         deadline = time.monotonic() + self._settings.lease_timeout
@@ -102,7 +127,11 @@ class Leases:
             return await self._open(None, restore, deadline)
         async with self._key_lock(key):
             if not (session := await self.get(key)):
-                return await self._open(key, restore, deadline)
+                try:
+                    return await self._open(key, restore, deadline)
+                except Closed as closed:  # another pool may have stored one while we waited
+                    if closed.reason != "superseded" or not (session := await self.get(key)):
+                        raise
         if restore:
             raise ValueError(
                 "This key has a session already, which a restore would overwrite. "
@@ -113,35 +142,47 @@ class Leases:
                 await session.kernel()
         return session
 
-    def _new(self, key: str | None, record: Record | None, state: State) -> LocalSession:
-        return LocalSession(key, self._settings, self._warm, self._tasks, self, record, state)
+    def _new(self, key: str | None, state: State) -> LocalSession:
+        record = self._store.record(key) if self._store and key else None
+        return LocalSession(key, self._settings, self, self._tasks, self, record, state)
 
     async def _open(
         self, key: str | None, restore: SavedState | None, deadline: float
     ) -> LocalSession:
         started = time.monotonic()
         await self._admit(deadline - started)
-        record = Record(self._store, key) if self._store and key else None
-        session = self._new(key, record, State.REPLACING)
+        session = self._new(key, State.REPLACING)
+        self._beginning.add(key)
         try:
-            dropped = record and await record.was_dropped()
-            if restore:
-                session.inherit(restore)
-                await session.slot.live()
-            else:
-                session.slot.attach(await self._warm.take())
+            await session.begin(restore, self._expired.get(key or ""))
             self._check_open()
         except BaseException:
-            session.end("pool_closed")
+            session.end()
             self.admission.leave()
             raise
-        reason = self._expired.pop(key or "", "dropped" if dropped else None)
-        if reason and not restore:
-            session.slot.losses.add(Loss(Ended(reason)))
+        finally:
+            self._beginning.discard(key)
+        self._expired.pop(key or "", None)
         self.total += 1
         self._register(session, started)
-        session.expiry.start(time.time())
+        session.expiry.start()
         return session
+
+    async def take(self, urgent: bool = False) -> Kernel:
+        seconds = self._settings.start_timeout
+        try:
+            return await self._warm.take(seconds, urgent)
+        except TimeoutError:
+            advice = "The host is starting them too slowly: raise warm or start_timeout."
+            raise self._busy(f"no sandbox was ready in {seconds:g} s", advice) from None
+
+    def retire(self, kernel: Kernel, reason: str) -> None:
+        self._warm.retire(kernel, reason)
+
+    @property
+    def waiting(self) -> int:
+        """For a slot, or with one for a sandbox."""
+        return self.admission.waiting + self._warm.waiting
 
     def _check_open(self) -> None:
         if self._closed:
@@ -154,7 +195,11 @@ class Leases:
         try:
             await self.admission.enter(seconds)
         except NoSlot as refusal:
-            raise self._busy(refusal) from None
+            what = f"no session came free in {self._settings.lease_timeout:g} s"
+            if refusal.queue_was_full:
+                what = "no session is free, and the queue is full"
+            advice = "Close sessions when a conversation ends, or raise max_sessions."
+            raise self._busy(what, advice) from None
         if self._closed:
             self.admission.leave()
             raise pool_closed()
@@ -166,16 +211,10 @@ class Leases:
             self._hibernator.make_room(keyed, self.admission.waiting)
             self._room_check = self._loop.call_later(ROOM_CHECK_SECONDS, self._make_room)
 
-    def _busy(self, refusal: NoSlot) -> PoolBusy:
-        taken, slots, waiting = self.admission.taken, self.admission.slots, self.admission.waiting
-        what = f"no session came free in {self._settings.lease_timeout:g} s"
-        if refusal.queue_was_full:
-            what = "no session is free, and the queue is full"
+    def _busy(self, what: str, advice: str) -> PoolBusy:
+        taken, slots, waiting = self.admission.taken, self.admission.slots, self.waiting
         failure = str(self._warm.last_failure) if self._warm.last_failure else None
-        message = (
-            f"{what} ({taken} of {slots} leased, {waiting} waiting). "
-            "Close sessions when a conversation ends, or raise max_sessions."
-        )
+        message = f"{what} ({taken} of {slots} leased, {waiting} waiting). {advice}"
         if failure:
             message += f" The last failure to start a sandbox: {failure}"
         return PoolBusy(message, taken, slots, waiting, failure)
@@ -224,8 +263,8 @@ class Leases:
         self._closed = True
         self._warm.size = 0
         self.admission.dismiss()
-        if self._tidying:
-            self._tidying.cancel()
+        if self._store:
+            self._store.close()
         for session in list(self.live):
             if session.key is None or not self._store:
                 session.end("pool_closed")

@@ -21,11 +21,11 @@ from ..session import Checkpoint, LocalSession
 from ..session.recovery.checkpoint import state_of
 from ..session.tools import Toolbox
 from ..spec import Spec
-from ..tasks import Tasks, check_loop, in_thread, settled
+from ..store import Store
+from ..tasks import Tasks, check_loop, settled
 from .description import describe
 from .events import Observers
 from .leases import Leases
-from .store import Store
 from .warm_pool import WarmPool
 
 
@@ -78,9 +78,13 @@ class LocalPool:
         await self.open()
         return await self._leases.get(key)
 
-    async def sessions(self) -> list[LocalSession]:
+    async def sessions(self, asleep: bool = False) -> list[LocalSession]:
         await self.open()
-        return list(self._leases.live)
+        sleeping = await self._leases.asleep() if asleep else []
+        return [*self._leases.live, *sleeping]
+
+    async def why_gone(self, key: str) -> Closed | None:
+        return await self._leases.why_gone(key)
 
     def ending_of(self, lease_id: str) -> Closed | None:
         """How one of the latest leases ended."""
@@ -112,7 +116,7 @@ class LocalPool:
             if not self._inventory:
                 # Not a lease, so a full pool can answer too; and not a leased kernel, whose cells
                 # could have chosen the words.
-                kernel = await self._warm.take()
+                kernel = await self._leases.take()
                 try:
                     request = Message("kernelpool_request", {"op": "packages"})
                     self._inventory = (await kernel.ask(request, 60)).reply or {}
@@ -132,7 +136,7 @@ class LocalPool:
             warm=len(warm.ready),
             starting=len(warm.starting),
             leased=len(leases.live),
-            waiting=leases.admission.waiting,
+            waiting=leases.waiting,
             max_sessions=leases.admission.slots,
             leases=leases.total,
             cells=leases.cells,
@@ -173,9 +177,10 @@ class LocalPool:
 
     async def _start(self) -> None:
         settings, backend, leases = self.settings, self._backend, None
+        store = Store(settings, self._tasks) if settings.store else None
         try:
-            if store := Store(settings) if settings.store else None:
-                await in_thread(store.open)
+            if store:
+                await store.open()
             self.engine = engine = await backend.open(self.spec)
 
             async def start() -> Kernel:
@@ -196,9 +201,11 @@ class LocalPool:
             if settings.warm:
                 await self._warm.wait_for(1)
             else:
-                self._warm.retire(await self._warm.take(), "unused")
+                self._warm.retire(await self._warm.take(None), "unused")
         except BaseException:
             self._backend = create_backend(settings.backend)
+            if store:
+                store.close()
             if leases:
                 await leases.close()
             await self._tasks.wait()

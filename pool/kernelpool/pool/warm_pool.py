@@ -49,6 +49,7 @@ class WarmPool:
         # Nobody waits for a refill, so it leaves a core to the cells.
         self._most_for_waiters, self._most_for_refill = min(cpus + 1, 8), min(max(cpus - 1, 1), 4)
         self._waiters: deque[asyncio.Future[Kernel | KernelPoolError]] = deque()
+        self._watchers = 0  # callers of `wait_for`
         self._urgent = 0  # how many of the first waiters are replacements
         self._changed: asyncio.Future[None] = self._loop.create_future()
         self._refill: asyncio.TimerHandle | None = None
@@ -57,15 +58,21 @@ class WarmPool:
         self._outages = 0
         self._closed = False
 
-    async def take(self, urgent: bool = False) -> Kernel:
+    @property
+    def waiting(self) -> int:
+        return len(self._waiters)
+
+    async def take(self, seconds: float | None, urgent: bool = False) -> Kernel:
+        """Raises TimeoutError if none is ready in time."""
         waiter: asyncio.Future[Kernel | KernelPoolError] = self._loop.create_future()
         self._waiters.insert(self._urgent if urgent else len(self._waiters), waiter)
         self._urgent += urgent
         self._pause_refill(REFILL_DELAY)
         self._balance()
         try:
-            await settled(waiter, None)
-        except asyncio.CancelledError:
+            if not await settled(waiter, seconds):
+                raise TimeoutError
+        except (asyncio.CancelledError, TimeoutError):
             if not waiter.done():
                 self._urgent -= self._waiters.index(waiter) < self._urgent
                 self._waiters.remove(waiter)
@@ -79,13 +86,18 @@ class WarmPool:
     async def wait_for(self, count: int) -> None:
         """Until `count` are ready. A start that fails for good meanwhile is raised."""
         outages = self._outages
-        self._balance()
-        while len(self.ready) < count:
-            if self._closed:
-                raise pool_closed()
-            if self._outages > outages and self.last_failure:
-                raise self.last_failure
-            await settled(self._changed, None)
+        self._watchers += 1
+        try:
+            self._balance()
+            while len(self.ready) < count:
+                if self._closed:
+                    raise pool_closed()
+                if self._outages > outages and self.last_failure:
+                    raise self.last_failure
+                await settled(self._changed, None)
+        finally:
+            self._watchers -= 1
+            self._balance()
 
     def retire(self, kernel: Kernel, reason: str) -> None:
         kernel.on_death = None
@@ -130,7 +142,7 @@ class WarmPool:
                 task = self._tasks.spawn(self._start_with_retries(), awaited=True)
                 task.add_done_callback(self._on_started)
                 self.starting.add(task)
-        (self.needed.set if self._waiters else self.needed.clear)()
+        (self.needed.set if self._waiters or self._watchers else self.needed.clear)()
         resolve(self._changed, None)
         self._changed = self._loop.create_future()
 

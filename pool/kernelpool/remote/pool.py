@@ -68,9 +68,10 @@ class ServicePool:
         except NotFound:
             return None
 
-    async def sessions(self) -> list[RemoteSession]:
+    async def sessions(self, asleep: bool) -> list[RemoteSession]:
         await self.open()
-        return list(map(self._handle, (await self.http.ask("GET", "/sessions"))["sessions"]))
+        found = await self.http.ask("GET", "/sessions?asleep=true" if asleep else "/sessions")
+        return list(map(self._handle, found["sessions"]))
 
     async def run(self, cell: CellArguments, sink: OutputSink | None) -> Result:
         body = cell_body(cell)

@@ -18,6 +18,7 @@ def describe_session(tenant: Tenant, session: LocalSession) -> Row:
         "key": tenant.key_of(session),
         "name": tenant.name_of(session),
         "sandbox_id": session.sandbox_id,
+        "asleep": session.lifecycle.asleep,
         "busy": busy,
         "idle_seconds": 0 if busy else round(idle, 1),
     }

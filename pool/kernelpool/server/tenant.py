@@ -61,12 +61,21 @@ class Tenant:
 
     async def get(self, name: str) -> LocalSession | None:
         """The session of that name, awake or asleep. This never creates one."""
-        return self._unkeyed.get(self.id, name) or await self._pool.get(
-            self._prefix + check_key(name)
-        )
+        if session := self._unkeyed.get(self.id, name):
+            return session
+        session = await self._pool.get(self._prefix + check_key(name))
+        # The pool may still hold a handle on a sleeping session that has expired.
+        has_expired = session and session.lifecycle.asleep and await self.why_gone(name)
+        return None if has_expired else session
 
-    async def sessions(self) -> list[LocalSession]:
-        return [session for session in await self._pool.sessions() if self.owns(session)]
+    async def sessions(self, asleep: bool = False) -> list[LocalSession]:
+        return [session for session in await self._pool.sessions(asleep) if self.owns(session)]
+
+    async def why_gone(self, name: str) -> Closed | None:
+        """How the last session of that name ended, if nobody closed it."""
+        if _MADE_NAME.fullmatch(name):
+            return self._pool.ending_of(name[1:])
+        return await self._pool.why_gone(self._prefix + name)
 
     def owns(self, session: LocalSession) -> bool:
         if session.key is None:

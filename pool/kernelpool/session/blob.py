@@ -15,20 +15,36 @@ from ..kernel_image.guest.frames import CHUNK
 from ..tasks import in_thread
 
 
+class HostError(OSError):
+    """The host could not hold what a sandbox sent."""
+
+
 class Blob:
     """It only grows, so a Span of it never changes. It goes with its last Span."""
 
     def __init__(self) -> None:
         self.size = 0
-        with tempfile.TemporaryFile() as file:
-            self.fd = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.fd = -1  # until it holds something
 
     def append(self, data: bytes) -> None:
         view = memoryview(data)
-        while view:
-            written = os.pwrite(self.fd, view, self.size)
-            self.size, view = self.size + written, view[written:]
+        try:
+            if view and self.fd < 0:
+                with tempfile.TemporaryFile() as file:
+                    self.fd = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self.fd).atexit = False
+            while view:
+                written = os.pwrite(self.fd, view, self.size)
+                self.size, view = self.size + written, view[written:]
+        except OSError as error:
+            message = f"{error.strerror} in the host's temporary folder. Make room, or set TMPDIR"
+            raise HostError(error.errno, message) from error
+
+    def truncate(self, size: int) -> None:
+        """Give back the room of an unfinished write, to which no Span refers."""
+        if size < self.size:
+            os.ftruncate(self.fd, size)
+            self.size = size
 
     async def write(self, data: bytes) -> None:
         """`append`, off the event loop."""

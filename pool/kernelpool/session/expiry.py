@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..config import Settings
+from ..tasks import resolve
 
 
 class Expiry:
@@ -22,6 +23,7 @@ class Expiry:
         self._end_of_life = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self.calls = 0
+        self._unused: asyncio.Future[None] | None = None
         self.last_used = self._loop.time()
         self.born = time.time()
 
@@ -44,6 +46,13 @@ class Expiry:
         finally:
             self.calls -= 1
             self.touch()
+            if self._unused and not self.calls:
+                resolve(self._unused, None)
+
+    async def until_unused(self) -> None:
+        while self.calls:
+            self._unused = self._loop.create_future()
+            await self._unused
 
     def cancel(self) -> None:
         if self._timer:

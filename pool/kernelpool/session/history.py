@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import time
 from collections import deque
+from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..limits import MIB
@@ -24,6 +27,8 @@ class PastCell(TypedDict):
     notice: str | None
     outputs: list[Output]
     size: int
+    started: float | None  # by the wall clock; a checkpoint need not hold these two
+    seconds: float | None
 
 
 class History:
@@ -43,6 +48,8 @@ class History:
             notice=notice,
             outputs=[_copy(output) for output in outputs],
             size=len(code) + output_size,
+            started=time.time() - result.seconds,
+            seconds=result.seconds,
         )
         self.cells.append(past)
         self._size += past["size"]
@@ -70,6 +77,10 @@ def _copy(output: Output) -> Output:
     return {name: copy.copy(value) for name, value in output.items()}
 
 
+def _timestamp(moment: float) -> str:
+    return datetime.fromtimestamp(moment, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
 def _cell(past: PastCell) -> dict[str, Any]:
     number, status, notice = past["number"], past["status"], past["notice"]
     outputs = [
@@ -82,12 +93,20 @@ def _cell(past: PastCell) -> dict[str, Any]:
         name = {"oom": "OutOfMemory"}.get(status, status.capitalize())
         error = {"output_type": "error", "ename": name, "evalue": notice, "traceback": [notice]}
         outputs.append(error)
+    # With this tag, running the notebook again goes past the cell as the conversation did.
+    metadata: dict[str, Any] = {} if status == "ok" else {"tags": ["raises-exception"]}
+    if (started := past["started"]) is not None and (seconds := past["seconds"]) is not None:
+        with contextlib.suppress(ValueError, OverflowError, OSError):  # from a checkpoint's file
+            metadata["execution"] = {  # as nbclient records it, and JupyterLab shows it
+                "iopub.execute_input": _timestamp(started),
+                "shell.execute_reply": _timestamp(started + seconds),
+            }
+            metadata["kernelpool"] = {"seconds": round(seconds, 6)}
     return {
         "cell_type": "code",
         "id": f"cell-{number}",
         "execution_count": number,
-        # With this tag, running the notebook again goes past the cell as the conversation did.
-        "metadata": {} if status == "ok" else {"tags": ["raises-exception"]},
+        "metadata": metadata,
         "source": past["code"],
         "outputs": outputs,
     }

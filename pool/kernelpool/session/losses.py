@@ -25,6 +25,13 @@ class Ended(NamedTuple):
     reason: str
 
 
+class NotSaved(NamedTuple):
+    """What the automatic checkpoints lack. It is not lost, but would be with the sandbox."""
+
+    what: Literal["store", "files", "variables", "variable"]
+    detail: str
+
+
 class Failure(NamedTuple):
     """Why the variables could not be saved, or loaded."""
 

@@ -8,8 +8,8 @@ from ..kernel import Death, Exchange
 from ..kernel.exchange import max_values
 from ..kernel_image.guest.frames import MAX_PER_CELL
 from ..limits import MAX_OUTPUTS, Limits, format_size
-from ..text import count, listing
-from .losses import Ended, Failure, Loss, Stopped
+from ..text import count, listing, one_line
+from .losses import Ended, Failure, Loss, NotSaved, Stopped
 from .workspace.copy import CopyReport
 
 # Linux's numbers, which are not every host's.
@@ -18,6 +18,7 @@ _SIGNALS = (
     "TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
 )
 NOT_STARTED = "Interrupted: the cell was stopped before it began. Nothing has changed."
+SUPERSEDED = "The session was closed, and its key has a newer one."
 _STOPS = {
     "interrupted": "Interrupted: the cell was stopped before it finished.",
     "ignored_interrupt": "Interrupted: the cell did not stop when asked, so it was killed.",
@@ -52,8 +53,38 @@ def ending(reason: str, settings: Settings) -> str:
         "lifetime": f"The session reached its {settings.max_lifetime or 0:g} s lifetime.",
         "pool_closed": "The pool was closed.",
         "dropped": "The stored session for this key had expired, or was dropped to make room.",
+        "superseded": SUPERSEDED,
+        "missing": "The stored session for this key is no longer in the store.",
+        "awake": "The program stopped without saving this session.",
+        "unsaved": "The session's latest state could not be written to the store, and was dropped.",
         "stored_lifetime": "The stored session for this key had reached its lifetime.",
     }[reason]
+
+
+def stale(status: str, last_cell: str | None, settings: Settings) -> str:
+    """For a stored state that may not be the last one that its session had."""
+    when = "the last time that it was saved"
+    if last_cell:
+        when += f", after the cell `{one_line(last_cell, 60)}`"
+    what = ending(status, settings)
+    return f"{what} Its variables and files are from {when}; what later cells did is gone."
+
+
+def not_saved(notes: list[NotSaved]) -> list[str]:
+    templates = {
+        "store": "The session could not be written to the store ({}), so its latest changes "
+        "would not survive a restart of the program.",
+        "files": "Some files could not be saved ({}), so they would be lost with the sandbox.",
+        "variables": "The variables could not be saved, because {}, so the latest changes to them "
+        "would not survive a crash.",
+    }
+    told = [templates[note.what].format(note.detail) for note in notes if note.what in templates]
+    if names := [note.detail for note in notes if note.what == "variable"]:
+        told.append(
+            "Too large to save in the memory that is free, and so lost if the sandbox ends: "
+            f"{listing(names)}. The other variables are saved. Write what matters to a file."
+        )
+    return told
 
 
 def survived(stop: Stopped) -> str:

@@ -5,21 +5,22 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
-import math
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..arguments import CellArguments
 from ..config import Settings
-from ..errors import Closed, LimitExceeded, check_process, pool_closed
+from ..errors import Closed, LimitExceeded, StoreError, check_process, pool_closed
 from ..kernel import Kernel, Message
+from ..kernel.transfer import SandboxEnded, Transfer
 from ..records import Variable
 from ..relay import OutputSink, Running
 from ..result import Result
-from ..tasks import Tasks, check_loop, settled
+from ..tasks import Tasks, check_loop, log, settled
 from ..text import one_line
 from . import notices
 from .execution.cell import Cell
@@ -29,9 +30,11 @@ from .history import History
 from .lifecycle import Lifecycle, State, Trigger
 from .losses import Ended, Loss
 from .recovery.autosave import Autosave
+from .recovery.capture import Capture
 from .recovery.checkpoint import Checkpoint, SavedState, state_of
+from .recovery.record import SessionRecord, Stored, StoredView, is_too_old
 from .recovery.slot import SandboxSlot, SandboxSource
-from .recovery.variables import VariablesError
+from .recovery.variables import NO_MEMORY, VariablesError
 from .workspace.files import AsyncFiles
 from .workspace.sandbox import SandboxWorkspace
 
@@ -58,18 +61,6 @@ class SessionOwner(Protocol):
     def session_closed(self, session: LocalSession, closed: Closed) -> None: ...
 
 
-class SessionRecord(Protocol):
-    """What the store holds under one key."""
-
-    async def load(self) -> SavedState | None: ...
-
-    async def save(self, state: SavedState) -> None: ...
-
-    def mark_awake(self) -> object: ...
-
-    def delete(self) -> asyncio.Task[None]: ...
-
-
 class LocalSession:
     def __init__(
         self,
@@ -87,20 +78,24 @@ class LocalSession:
         self.lifecycle = Lifecycle(state)
         self.slot = SandboxSlot(self.lifecycle, settings, source, tasks)
         self.expiry = Expiry(settings, self._on_expiry)
-        self.workspace = SandboxWorkspace(settings, self.in_use, self.kernel)
+        self.workspace = SandboxWorkspace(settings, self)
         self.files = AsyncFiles(self.workspace)
         self.on_close: list[Callable[[], object]] = []
         self._tasks = tasks
+        self._source = source
         self._owner = owner
         self._record = record
+        self._has_stored_state = False
         self._pid = os.getpid()
         self._loop = asyncio.get_running_loop()
         self._queue = RequestQueue(settings)
-        self._autosave = Autosave(self.slot, self._queue, settings, tasks)
+        self._capture = Capture(self.slot, self._queue, self._base_state, settings, tasks)
+        write = self._save if record else None
+        self._autosave = Autosave(self.slot, self._queue, self._capture, write, settings, tasks)
+        self.slot.on_salvage = self._autosave.changed
         self._history = History()
         self._resuming: asyncio.Task[None] | None = None
         self._waking_cells: set[Cell] = set()
-        self._draining = False
 
     @property
     def sandbox_id(self) -> str | None:
@@ -119,7 +114,7 @@ class LocalSession:
     def check_open(self) -> None:
         check_process(self._pid)
         self.lifecycle.check_open()
-        if self._draining:
+        if self.slot.draining:
             raise pool_closed()
 
     def in_use(self) -> contextlib.AbstractContextManager[None]:
@@ -146,7 +141,7 @@ class LocalSession:
         self.check_open()
         cell.on_output = sink
         task = self._tasks.spawn(self._perform(cell), awaited=True)
-        return Running(task, lambda: cell.abandon(self.slot.losses))
+        return Running(task, lambda: cell.abandon(self.slot))
 
     async def request(self, cell: Cell, sink: OutputSink | None = None) -> Result:
         return await self.submit(cell, sink).result()
@@ -157,13 +152,20 @@ class LocalSession:
                 self.check_open()
                 await self.resume(cell)
                 result = await cell.run(self.slot, self.settings)
+                if cell.is_code and not self.lifecycle.asleep:
+                    code = str(cell.request.content.get("code"))
+                    self._history.add(code, result, cell.output_size)
+                    self._owner.cell_ended(self, result)
                 if cell.is_code and cell.reply is not None:
                     self._autosave.cell_finished()
-        if self.lifecycle.state is State.REPLACING and self.slot.recovers and not self._draining:
+                elif cell.is_code:
+                    self._autosave.changed()
+        if (
+            self.lifecycle.state is State.REPLACING
+            and self.slot.recovers
+            and not self.slot.draining
+        ):
             self.slot.replacement()
-        if cell.is_code and not self.lifecycle.asleep:
-            self._history.add(str(cell.request.content.get("code")), result, cell.output_size)
-            self._owner.cell_ended(self, result)
         return result
 
     async def interrupt(self) -> None:
@@ -203,8 +205,29 @@ class LocalSession:
 
     async def notebook(self) -> NotebookNode:
         with self.in_use():
+            if stored := await self.stored():
+                return History(stored.state.history).notebook()
             await self.resume()
             return self._history.notebook()
+
+    # For the workspace
+
+    async def stored(self) -> StoredView | None:
+        if not (self._record and self.lifecycle.state is State.SUSPENDED):
+            return None
+        with self._unless_superseded():
+            view = await self._record.browse(self.id)
+        return view if view and not is_too_old(view.state, self.settings) else None
+
+    async def files_changed(self, transfer: Transfer, *, whole: bool) -> None:
+        if whole:
+            await self._autosave.files_changed(transfer)
+        else:
+            self._autosave.changed()
+
+    def why_missing(self) -> str:
+        lost = (loss for loss in self.slot.losses if loss.workspace == "lost")
+        return " ".join(notices.loss(loss, self.settings, in_this_cell=True) for loss in lost)
 
     # The whole state
 
@@ -212,17 +235,27 @@ class LocalSession:
         with self.in_use():
             async with self._queue.turn():
                 await self.resume()
-                self.check_open()
-                self.lifecycle.fire(Trigger.NEEDS_SANDBOX)
-                self.slot.clear("reset")
+                # A task of its own: once the store's state is gone, so must the sandbox's be.
+                await asyncio.shield(self._tasks.spawn(self._wipe(), awaited=True))
                 await self.slot.live()
+
+    async def _wipe(self) -> None:
+        async with self._autosave.lock:
+            self.lifecycle.check_open()
+            if self._record:
+                await self._record.save(self.id, self._base_state(), or_clear=True)
+                self._has_stored_state = False
+            self.lifecycle.check_open()
+            self.lifecycle.fire(Trigger.NEEDS_SANDBOX)
+            self._autosave.stop()
+            self.slot.clear("reset")
 
     async def checkpoint(self) -> Checkpoint:
         with self.in_use():
             async with self._queue.turn():
                 await self.kernel()
                 try:
-                    return Checkpoint(await self._capture(insist=False))
+                    return Checkpoint(replace(await self._capture.now(), born=None, new=False))
                 except VariablesError as error:
                     self.check_open()
                     raise LimitExceeded(
@@ -233,15 +266,44 @@ class LocalSession:
     async def fork(self, key: str | None) -> LocalSession:
         return await self._owner.lease(key, state_of(await self.checkpoint()))
 
-    def inherit(self, state: SavedState) -> None:
+    def _inherit(self, state: SavedState) -> None:
         self._history = History(state.history)
         self.slot.inherit(state)
 
-    async def _capture(self, *, insist: bool, born: float | None = None) -> SavedState:
-        base = SavedState(self._owner.image, history=list(self._history.cells), born=born)
-        return await self._autosave.capture(base, insist=insist)
+    def _base_state(self) -> SavedState:
+        history, born = list(self._history.cells), self.expiry.born
+        return SavedState(self._owner.image, history=history, born=born, new=self.slot.is_new)
+
+    async def _save(self, state: SavedState) -> None:
+        assert self._record
+        self.lifecycle.check_open()
+        await self._record.save(self.id, state)
+        self._has_stored_state = not state.is_empty
 
     # The lifecycle
+
+    async def begin(self, restore: SavedState | None, ended: str | None) -> None:
+        """Get the first sandbox. `ended` is why the key's last session did, if the pool knows."""
+        if self._record:
+            ended = (await self._record.acquire(self.id)).tombstone or ended
+        if restore:
+            self._inherit(restore)
+            await self.slot.live()
+        else:
+            self._begin_empty(ended)
+            self.slot.attach(await self._source.take())
+        self.expiry.born = time.time()
+        try:
+            if self._record:
+                await self._save(self._capture.held())
+        except StoreError as error:  # the key is marked all the same, so a loss will be reported
+            log.warning("a new session could not be saved: %s", error)
+            self._autosave.changed()
+
+    def _begin_empty(self, ended: str | None) -> None:
+        self.slot.is_new = True
+        if ended:
+            self.slot.losses.add(Loss(Ended(ended)))
 
     async def suspend(self, *, insist: bool) -> None:
         """Save it to the store, and give up its sandbox and slot. The pool runs one at a time.
@@ -250,29 +312,47 @@ class LocalSession:
         cannot be saved, unless the pool must `insist`.
         """
         assert self._record
-        if self.closed or self.lifecycle.asleep or (self.expiry.calls and not self._draining):
+        last = self.slot.draining
+        if last:
+            await self.expiry.until_unused()  # so that a file call is saved, or was refused
+        if self.closed or self.lifecycle.asleep or self.expiry.calls:
             return
-        async with self._queue.turn():
-            await self.slot.live()
-            self.lifecycle.fire(Trigger.SUSPEND)
-            try:
-                state = await self._capture(insist=insist, born=self.expiry.born)
-                self.lifecycle.check_open()
-                await self._record.save(state)
-            except BaseException:
-                self._stay_awake()
-                raise
-        if self.expiry.calls and not self._draining:
+        self.lifecycle.fire(Trigger.SUSPEND)
+        try:
+            async with self._queue.turn():
+                await self._save_to_sleep(insist, last)
+        except BaseException:
             self._stay_awake()
-        if self.lifecycle.state is not State.SUSPENDING:
-            if not self.closed:
-                self._record.mark_awake()
+            if last and not self.closed:
+                self._record.release("unsaved")
+            raise
+        if last and self.lifecycle.state in (State.ACTIVE, State.REPLACING):
+            self.lifecycle.fire(Trigger.SUSPEND)  # its sandbox ended meanwhile
+        if self.lifecycle.state is State.SUSPENDING:
+            self.lifecycle.fire(Trigger.SAVED)
+            self.expiry.cancel()
+            self._autosave.stop()
+            self.slot.clear("asleep")
+            self._history = History()
+            self._record.release("asleep")
+            self._owner.release_slot(self, "asleep")
+
+    async def _save_to_sleep(self, insist: bool, last: bool) -> None:
+        def is_called_off() -> bool:
+            return not last and self.lifecycle.state is not State.SUSPENDING
+
+        if is_called_off():
             return
-        self.lifecycle.fire(Trigger.SAVED)
-        self.expiry.cancel()
-        self.slot.clear("asleep")
-        self._history = History()
-        self._owner.release_slot(self, "asleep")
+        state = await self._capture.to_sleep(insist=insist, last=last)
+        if not insist and state.variables and NO_MEMORY in dict(state.variables.unsaved).values():
+            raise VariablesError("save_memory")
+        if state.is_empty and "workspace" in state.lost and self._has_stored_state:
+            raise SandboxEnded("Its sandbox has ended, so the store keeps its earlier state.")
+        async with self._autosave.lock:
+            if not is_called_off():  # else a file call may have saved a later state
+                await self._save(state)
+            if not is_called_off():
+                self._autosave.stop()
 
     def _stay_awake(self) -> None:
         if self.lifecycle.state is State.SUSPENDING:
@@ -294,35 +374,67 @@ class LocalSession:
 
     async def _resume(self) -> None:
         assert self._record
+        stored = None
         try:
-            state = await self._record.load()
+            with self._unless_superseded():
+                stored = await self._record.acquire(self.id)
             await self._owner.acquire_slot(self)
         except BaseException:
             if not self.closed:
+                self._record.release(stored.status if stored else "awake")
                 self.lifecycle.fire(Trigger.RESUME_FAILED)
             raise
         self.lifecycle.fire(Trigger.LOADED)
-        self._record.mark_awake()
-        age = time.time() - (state.born or math.inf) if state else 0
-        if state and age < (self.settings.max_lifetime or math.inf):
-            self.inherit(state)
-            self.expiry.start(state.born)
+        self._adopt(stored)
+
+    def _adopt(self, stored: Stored) -> None:
+        state, ended = stored.outcome(self.settings)
+        self._has_stored_state = bool(state and not state.is_empty)
+        if state and not ended:
+            self._inherit(state)
+            self.slot.is_new = state.new
         else:
-            self._record.delete()
-            self.slot.losses.add(Loss(Ended("stored_lifetime" if state else "dropped")))
-            self.expiry.start(time.time())
+            self._history = History(state.history if state else None)
+            self._begin_empty(ended)
+        self.expiry.start(state.born if state and state.born else time.time())
+        if not state:
+            self._tasks.spawn(self._save_first_state())
+
+    async def _save_first_state(self) -> None:
+        """So that the store knows this lease, and holds no state that has ended."""
+        async with self._autosave.lock:
+            if self._record and not (self.closed or self.lifecycle.asleep):
+                await self._record.save(self.id, self._capture.held(), or_clear=True)
+
+    @contextlib.contextmanager
+    def _unless_superseded(self) -> Iterator[None]:
+        try:
+            yield
+        except Closed as closed:
+            self.end(closed.reason)
+            raise
 
     def drain(self) -> None:
         """Interrupt the running cell, and refuse every call from now on: the pool is closing."""
-        self._draining = True
+        self.slot.draining = True
+        self.slot.cancel_replacement()
         if self.running:
             self.running.halt()
 
     async def close(self) -> None:
-        if os.getpid() == self._pid and not self.closed:
-            check_loop(self._loop)
-            if deletion := self.end("closed"):
-                await asyncio.shield(deletion)
+        """If its stored state cannot be deleted this raises, and the session goes on."""
+        if os.getpid() != self._pid or self.closed:
+            return
+        check_loop(self._loop)
+        if self._record:
+            await asyncio.shield(self._tasks.spawn(self._delete(self._record), awaited=True))
+        self.end()
+
+    async def _delete(self, record: SessionRecord) -> None:
+        with contextlib.suppress(Closed), self._unless_superseded():
+            await record.delete(self.id, None, awaited=True)
+            self._record = None
+            self.end()
 
     def _on_expiry(self, reason: str) -> None:
         if reason == "idle":
@@ -330,16 +442,20 @@ class LocalSession:
         else:
             self.end(reason)
 
-    def end(self, reason: str = "closed") -> asyncio.Task[None] | None:
-        """Close it at once. Returns the deletion of its stored state, if there is one."""
+    def end(self, reason: str = "closed") -> None:
+        """Close it at once. Its stored state goes in the background, unless the pool is closing."""
         if self.closed:
-            return None
+            return
         self.lifecycle.close(closed := Closed(notices.ending(reason, self.settings), reason))
-        if self._resuming:
+        if self._resuming and self._resuming is not asyncio.current_task():
             self._resuming.cancel()
         self.expiry.cancel()
+        self._autosave.stop()
         self.slot.clear(reason)
+        if self._record and reason == "pool_closed":
+            self._record.release("awake")
+        elif self._record and reason != "superseded":
+            self._record.delete(self.id, reason if reason == "lifetime" else None, awaited=False)
         self._owner.session_closed(self, closed)
         for callback in self.on_close:
             callback()
-        return self._record.delete() if self._record and reason != "pool_closed" else None

@@ -88,8 +88,8 @@ class PoolBase:
         core = self._portal.call(lambda: self._core.get(check_key(key)))
         return self._wrap(core) if core else None
 
-    def sessions(self) -> list[Session]:
-        return [self._wrap(core) for core in self._portal.call(self._core.sessions)]
+    def sessions(self, *, asleep: bool = False) -> list[Session]:
+        return list(map(self._wrap, self._portal.call(lambda: self._core.sessions(asleep))))
 
     def run(
         self,

@@ -33,14 +33,15 @@ async def find(request: Request, segment: str, create: bool = False) -> LocalSes
         if closed := service.pool.ending_of(lease):
             raise Closed(str(closed), closed.reason)
         session = await tenant.get(name)
-        # The store keeps no ids, so any handle may reach what comes from it.
-        if not session or not (service.settings.store is not None or session.id == lease):
-            raise Closed("The session has ended, or the service was restarted.")
+        if not session or session.id != lease:
+            closed = None if session else await tenant.why_gone(name)
+            raise closed or Closed("The session has ended, or the service was restarted.")
         if session.lifecycle.asleep:  # it takes the handle's id, so the handle learns of its end
             session.id = lease[:16]
     elif create:
         session = await tenant.find_or_lease(name)
     elif not (session := await tenant.get(name)):
-        raise Problem(404, f"No session has the key {name!r}. Running a cell makes one.")
+        why = f" {closed}" if (closed := await tenant.why_gone(name)) else ""
+        raise Problem(404, f"No session has the key {name!r}.{why} Running a cell makes one.")
     request.scope[SESSION] = session
     return session

@@ -41,6 +41,7 @@ class Session(BaseModel):
     name: str = Field(description="What stands for {key} in a URL: the key, or a random name.")
     lease: str = Field(description="Send it as Kernelpool-Lease to get 410 once this has ended.")
     sandbox_id: str | None
+    asleep: bool = Field(description="It is in the store, with no sandbox.")
     busy: bool
     idle_seconds: float
     memory: int | None = Field(None, description="Bytes, by the sandbox's word; on request.")
@@ -78,6 +79,7 @@ class Result(BaseModel):
     seconds: float
     truncated: bool
     notice: str | None
+    new_session: bool = Field(description="The first result of a session that began empty.")
     text: str = Field(description="The result for a model to read.")
 
 

@@ -47,9 +47,10 @@ async def lease(request: Request, new: NewSession | None = None) -> Response:
 
 
 @router.get("/sessions", responses=schemas.reply_of(schemas.Sessions))
-async def list_sessions(request: Request, memory: bool = False) -> Response:
-    """This token's live sessions. `memory` asks each sandbox how much it holds."""
-    sessions = await tenant_of(request).sessions()
+async def list_sessions(request: Request, memory: bool = False, asleep: bool = False) -> Response:
+    """This token's live sessions, and with `asleep` those in the store. `memory` asks each sandbox
+    how much it holds."""
+    sessions = await tenant_of(request).sessions(asleep)
     rows = [lookup.describe(request, session) for session in sessions]
     return Json({"sessions": await with_memory(sessions, rows) if memory else rows})
 

@@ -15,7 +15,7 @@ from ...kernel import Death, Exchange, Kernel, Message
 from ...result import Output, Result, Status
 from ...tasks import resolve, settled
 from .. import notices
-from ..losses import Loss, PendingLosses, Stopped, worst
+from ..losses import Loss, NotSaved, Stopped, worst
 from ..recovery.slot import SandboxSlot
 from . import hints
 
@@ -57,6 +57,8 @@ class Cell:
         self._ended = False
         self._abandoned = False
         self._reported: list[Loss] = []
+        self._notes: list[NotSaved] = []
+        self._is_first = False
         self._refusals: list[str] = []
 
     @property
@@ -79,10 +81,12 @@ class Cell:
             if task.done() and not task.cancelled():
                 task.result()
 
-    def abandon(self, pending: PendingLosses) -> None:
+    def abandon(self, slot: SandboxSlot) -> None:
         """Nobody will read the result, so what it would have reported goes to the next."""
         self._abandoned = True
-        pending[:0], self._reported = self._reported, []
+        slot.losses[:0], self._reported = self._reported, []
+        slot.notes[:0], self._notes = self._notes, []
+        slot.is_new, self._is_first = slot.is_new or self._is_first, False
         self.halt()
 
     async def run(self, slot: SandboxSlot, settings: Settings) -> Result:
@@ -215,7 +219,10 @@ class Cell:
             told.append(notices.survived(self._stop("interrupted")))
         elif not self._refusals and (error or stderr or (stdout and self._used_a_shell(stdout))):
             told.append(hints.explain(error, stdout[-2000:] + stderr[-2000:], settings) or "")
-        told += self._refusals
+        if self.is_code and not self._abandoned:
+            self._notes, slot.notes = [] if death else slot.notes, []
+            self._is_first, slot.is_new = slot.is_new, False
+        told += self._refusals + notices.not_saved(self._notes)
         told += notices.truncation(exchange, settings.limits)
         return Result(
             status=status,
@@ -234,4 +241,5 @@ class Cell:
             seconds=seconds,
             truncated=exchange.cut or exchange.dropped > 0,
             notice=" ".join(filter(None, told)) or None,
+            new_session=self._is_first,
         )

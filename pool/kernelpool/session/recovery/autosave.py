@@ -1,119 +1,166 @@
-"""Takes checkpoints: automatically after each cell, and of the whole state on request."""
+"""With `checkpoints=True`: keeps the host's copy of a session, and the store's, up to date."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
 
 from ...config import Settings
-from ...errors import KernelPoolError
-from ...kernel import Kernel, Message
+from ...errors import Closed, KernelPoolError, StoreError
+from ...kernel import Kernel
 from ...kernel.transfer import SandboxEnded, Transfer
-from ...tasks import Tasks
+from ...tasks import Tasks, log
 from .. import notices
 from ..execution.cell import Cell
 from ..execution.queue import RequestQueue
-from ..losses import Failure, Loss
-from ..workspace.copy import WorkspaceCopy
-from . import variables
+from ..losses import Failure, NotSaved
+from .capture import Capture
 from .checkpoint import SavedState
 from .slot import SandboxSlot
-from .variables import SavedVariables, VariablesError
+from .state import COLLECT_DELAY
+from .variables import NO_MEMORY, VariablesError
+
+REST_SECONDS = 0.25  # between two writes to the store
+RETRY_SECONDS = 2.0
 
 
 class Autosave:
-    """The caller of each method has the queue's turn."""
-
     def __init__(
-        self, slot: SandboxSlot, queue: RequestQueue, settings: Settings, tasks: Tasks
+        self,
+        slot: SandboxSlot,
+        queue: RequestQueue,
+        capture: Capture,
+        write: Callable[[SavedState], Awaitable[None]] | None,
+        settings: Settings,
+        tasks: Tasks,
     ) -> None:
+        self.lock = asyncio.Lock()  # held from taking a state until it is in the store
         self._slot = slot
         self._queue = queue
+        self._capture = capture
+        self._write = write
         self._settings = settings
         self._tasks = tasks
+        self._changes = self._saved = 0  # how many there have been, and how many are saved
+        self._file_calls = self._file_calls_saved = 0
+        self._saving: asyncio.Task[None] | None = None
+        self._reported: set[NotSaved] = set()
+
+    @property
+    def is_on(self) -> bool:
+        return self._settings.checkpoints and self._slot.recovers
+
+    @property
+    def is_settled(self) -> bool:
+        return not (self._slot.recovery.behind or self._saved < self._changes)
 
     def cell_finished(self) -> None:
-        if self._settings.checkpoints and self._slot.recovers:
+        """The caller has the turn."""
+        if self.is_on:
             self._slot.recovery.cell_finished()
-            cell, tag = self._fork_request(math.inf)
+            cell, tag = self._capture.fork_request(math.inf)
             self._queue.continue_in_background(cell, self._tasks.spawn(self._collect(cell, tag)))
 
     async def _collect(self, cell: Cell, tag: int) -> None:
         recovery = self._slot.recovery
         await asyncio.sleep(0)  # the cell's result leaves first
+        if self._write and recovery.is_overdue:
+            await recovery.settle()
+        recovery.stop()
         try:
             if self._slot.is_live:
-                recovery.collect(await self._fork(cell), tag)
+                recovery.collect(await self._capture.fork(cell), tag)
         except VariablesError as error:
             recovery.failure = error.failure
         except KernelPoolError as error:
             recovery.failure = Failure("error", str(error))
+        self.changed()
 
-    def _fork_request(self, seconds: float) -> tuple[Cell, int]:
-        tag = variables.new_tag()
-        request = Message("kernelpool_request", {"op": "checkpoint", "tag": tag})
-        longest_pause = min(self._settings.timeout / 4, 5)
-        return Cell(request, seconds, quiet=True, channel=[tag, longest_pause]), tag
+    def changed(self) -> None:
+        """Save soon, in the background."""
+        lifecycle = self._slot.lifecycle
+        if self.is_on and not (lifecycle.closed or lifecycle.asleep):
+            self._changes += 1
+            if not self._saving or self._saving.done():
+                self._saving = self._tasks.spawn(self._keep_saving())
 
-    async def _fork(self, cell: Cell) -> Kernel:
-        result = await cell.run(self._slot, self._settings)
-        if result.error:
-            raise VariablesError("fork", result.error.name)
-        if not result.ok or not self._slot.kernel:
-            raise VariablesError("no_answer")
-        return self._slot.kernel
+    async def _keep_saving(self) -> None:
+        while self._saved < self._changes:
+            await asyncio.sleep(COLLECT_DELAY)
+            rest = REST_SECONDS if self._write else 0
+            change = self._changes
+            await self._slot.recovery.settle()
+            try:
+                async with self.lock:
+                    with contextlib.suppress(SandboxEnded):  # the salvage will have the files
+                        await self._copy_files(self._slot.kernel)
+                    await self._store()
+                self._saved = change
+            except (OSError, StoreError):
+                rest = RETRY_SECONDS
+            except Closed:
+                return
+            await asyncio.sleep(rest)
 
-    async def _variables_now(self) -> SavedVariables:
-        await self._slot.recovery.settle()  # a new fork would end the automatic one
-        cell, tag = self._fork_request(self._settings.control_timeout)
-        # A task of its own: a cancelled caller must not leave a request half done.
-        forking = self._tasks.spawn(self._fork(cell), awaited=True)
-        self._queue.continue_in_background(cell, forking)
+    async def files_changed(self, transfer: Transfer) -> None:
+        """With a store, this returns once its changes are in it."""
+        if not (self.is_on and self._write):
+            return self.changed()
+        self._file_calls = call = self._file_calls + 1
         try:
-            kernel = await asyncio.shield(forking)
-        except asyncio.CancelledError:
-            # A fork that nobody collects would go on holding memory.
-            slot = self._slot
-            forking.add_done_callback(lambda _: slot.kernel and slot.kernel.call("drop", tag=tag))
+            async with self.lock:
+                if self._file_calls_saved < call:  # else a concurrent call's save has covered it
+                    latest = self._file_calls
+                    await self._copy_files(transfer.kernel)
+                    await self._store()
+                    self._file_calls_saved = latest
+                report = self._slot.recovery.report
+                if report and set(report.missed) & set(transfer.changed):
+                    raise report.host_error or SandboxEnded("The file changed as it was saved.")
+        except BaseException:
+            self.changed()
             raise
-        return await variables.pull(kernel, tag)
 
-    async def capture(self, base: SavedState, *, insist: bool) -> SavedState:
-        """`base` with the variables and the files.
-
-        If the variables cannot be saved this raises VariablesError. With `insist` it goes on, with
-        those of the last automatic checkpoint or with none.
-        """
+    async def _store(self) -> None:
         try:
-            return await self._capture(base, insist)
-        except SandboxEnded:  # its replacement holds what is left
-            return await self._capture(base, insist)
+            if self._write:
+                await self._write(self._capture.held())
+        except StoreError as error:
+            self._report_failures(error)
+            raise
+        self._report_failures()
 
-    async def _capture(self, base: SavedState, insist: bool) -> SavedState:
-        slot, settings = self._slot, self._settings
-        gap = Loss(variables="restored", files="restored")  # what this checkpoint will lack
-        saved: SavedVariables | None
-        try:
-            saved = await self._variables_now()
-        except VariablesError as error:
-            if not insist:
-                raise
-            saved, gap.behind = slot.recovery.variables, slot.recovery.behind
-            gap.variables, gap.failure = "restored" if saved else "unsaved", error.failure
-        files, transfer = WorkspaceCopy(), Transfer(await slot.live(), settings.control_timeout)
-        gap.report = await files.update(transfer, settings.limits.workspace, final=False)
-        if gap.report.missed and slot.kernel is not transfer.kernel:
-            raise SandboxEnded("The sandbox ended while its files were saved.")
-        losses = [*slot.losses, gap]
-        return replace(
-            base,
-            variables=saved,
-            files=files.entries,
-            notice=" ".join(filter(None, (notices.loss(loss, settings) for loss in losses))),
-            lost=tuple(
-                part
-                for part in ("state", "workspace")
-                if any(getattr(loss, part) == "lost" for loss in losses)
-            ),
-        )
+    async def _copy_files(self, kernel: Kernel | None) -> None:
+        if not (kernel and kernel.alive):
+            raise SandboxEnded("The sandbox ended before its files were saved.")
+        # A checkpoint is no reason to give a sandbox up, however slowly it answers.
+        transfer = Transfer(kernel, self._settings.control_timeout, fatal=False)
+        await self._slot.recovery.copy_files(transfer)
+
+    def _report_failures(self, error: StoreError | None = None) -> None:
+        """Each goes to the next result and to the log once, for as long as it lasts."""
+        recovery, found = self._slot.recovery, set()
+        if error:
+            found.add(NotSaved("store", error.why))
+        if recovery.report and recovery.report.host_error:
+            found.add(NotSaved("files", str(recovery.report.host_error.strerror)))
+        if recovery.failure and recovery.behind and self._slot.is_live:
+            found.add(NotSaved("variables", notices.failure(recovery.failure)))
+        unsaved = recovery.variables.unsaved if recovery.variables else ()
+        found |= {NotSaved("variable", name) for name, why in unsaved if why == NO_MEMORY}
+        for each in sorted(found - self._reported):
+            self._slot.notes.append(each)
+            # A variable's name is the user's, and so stays out of the log.
+            why = NO_MEMORY if each.what == "variable" else error if each.what == "store" else ""
+            log.warning("a checkpoint is incomplete (%s): %s", each.what, why or each.detail)
+        self._slot.notes[:] = [
+            note for note in self._slot.notes if note in found or note not in self._reported
+        ]
+        self._reported = found
+
+    def stop(self) -> None:
+        if self._saving:
+            self._saving.cancel()
+        self._saving, self._saved, self._reported = None, self._changes, set()

@@ -28,6 +28,7 @@ from .variables import SavedVariables
 
 VERSION = 1
 PARTIAL_PREFIX = ".kernelpool-"
+MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
 
 _MAGIC = re.compile(rb"kernelpool checkpoint (\d{1,9})\n")
 _MAX_HEADER = 128 * MIB
@@ -45,6 +46,17 @@ class SavedState:
     notice: str = ""  # what was already missing when it was taken
     lost: tuple[str, ...] = ()  # "state" and "workspace", if that notice says they were lost
     born: float | None = None  # when a stored lease began, by the wall clock
+    new: bool = False  # a stored session began empty, and has given no result yet
+
+    @property
+    def size(self) -> int:
+        variables = self.variables.size if self.variables else 0
+        files = sum(span.size for _, span in self.files.values())
+        return variables + files + sum(cell["size"] for cell in self.history)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.variables or self.files)
 
 
 class Checkpoint:
@@ -148,8 +160,8 @@ def _read(file: BinaryIO) -> SavedState:
     digest, blob = hashlib.sha256(first + line), Blob()
     try:
         _check_bulk(line)
-        state, size = _parse(json.loads(line), blob)
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        state, size = parse(json.loads(line), blob)
+    except MALFORMED:
         raise _Unreadable("is corrupt: its header is malformed.") from None
     while blob.size < size and (chunk := file.read(min(CHUNK, size - blob.size))):
         digest.update(chunk)
@@ -177,13 +189,19 @@ def _natural(value: object) -> int:
     return value
 
 
+def _seconds(value: Any) -> float | None:
+    if value is not None and not math.isfinite(value := float(value)):
+        raise ValueError
+    return None if value is None else float(value)
+
+
 def _text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError
     return value
 
 
-def _parse(header: Any, blob: Blob) -> tuple[SavedState, int]:
+def parse(header: Any, blob: Blob) -> tuple[SavedState, int]:
     """The state, as spans of a blob that is yet to be filled, and that blob's size."""
     size = header["variables"]
     variables = None if size is None else SavedVariables((Span(blob, 0, _natural(size)),))
@@ -198,9 +216,7 @@ def _parse(header: Any, blob: Blob) -> tuple[SavedState, int]:
         files[path] = (entry, Span(blob, offset, size))
         offset += size
     history = [_past(cell) for cell in header["history"]]
-    born = None if header["born"] is None else float(header["born"])
-    if born is not None and not math.isfinite(born):
-        raise ValueError
+    born = _seconds(header["born"])
     image, notice = one_line(_text(header["image"])), one_line(_text(header["notice"]), 2000)
     lost = tuple(part for part in ("state", "workspace") if part in header.get("lost", ()))
     return SavedState(image, variables, files, history, notice, lost, born), offset
@@ -217,4 +233,6 @@ def _past(cell: Any) -> PastCell:
         notice=cell["notice"] and str(cell["notice"]),
         outputs=list(cell["outputs"]),
         size=_natural(cell["size"]),
+        started=_seconds(cell.get("started")),
+        seconds=_seconds(cell.get("seconds")),
     )

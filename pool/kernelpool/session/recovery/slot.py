@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 from ...config import Settings
-from ...errors import BackendError
+from ...errors import BackendError, pool_closed
 from ...kernel import Kernel, Message
 from ...kernel.transfer import SandboxEnded, Transfer
 from ...tasks import Tasks, settled
 from ...text import one_line
 from ..lifecycle import Lifecycle, Trigger
-from ..losses import Loss, PendingLosses, Stopped
+from ..losses import Loss, NotSaved, PendingLosses, Stopped
 from ..tools import ToolDispatcher
 from ..workspace.copy import WorkspaceCopy
 from . import variables
@@ -43,6 +44,10 @@ class SandboxSlot:
         self.kernel: Kernel | None = None
         self.recovery = RecoveryState(settings, tasks)
         self.losses = PendingLosses()
+        self.notes: list[NotSaved] = []  # for the next result too
+        self.is_new = False  # the session began empty, and has given no result yet
+        self.draining = False  # the pool is closing, so no call begins and no sandbox starts
+        self.on_salvage: Callable[[], None] = lambda: None
         self.recovers = True  # False for a session that ends with its sandbox
         self.tools = ToolDispatcher()
         self.bound_tools: list[dict[str, Any]] = []  # those that the kernel has proxies for
@@ -84,7 +89,17 @@ class SandboxSlot:
             files="gone_earlier" if "workspace" in state.lost else "restored",
             carried=state.notice,
         )
+        if not state.variables and "state" not in state.lost:  # it had none
+            self._loss.variables = "restored"
         self.losses.add(self._loss)
+
+    def losses_once_restored(self) -> list[Loss]:
+        """The pending losses, as they will be when the host's variables are in a sandbox."""
+        if not (self.recovery.variables and self._loss.variables == "gone"):
+            return self.losses
+        hoped = replace(self._loss, variables="restored")
+        hoped.behind, hoped.failure = self.recovery.behind, self.recovery.failure
+        return [hoped if loss is self._loss else loss for loss in self.losses]
 
     async def live(self) -> Kernel:
         """The kernel, after a replacement if one is due."""
@@ -117,13 +132,26 @@ class SandboxSlot:
             loss.variables, loss.failure = "unsaved", recovery.failure
         self.losses.add(loss)
         self._release(reason or "crashed")
+        self.on_salvage()
 
     def replacement(self) -> asyncio.Task[None]:
         """The task that gets the next sandbox, started if it is not running."""
         self.lifecycle.check_open()
+        if self.draining:
+            raise pool_closed()
         if not self._replacing or self._replacing.done():
             self._replacing = self._tasks.spawn(self._replace(), awaited=True)
         return self._replacing
+
+    def cancel_replacement(self) -> None:
+        if self._replacing:
+            self._replacing.cancel()
+
+    async def stop_replacing(self) -> None:
+        """Start no sandbox, and wait until the host has what it can get of one that has ended."""
+        self.cancel_replacement()
+        if self.kernel and not self.kernel.alive:
+            await settled(self.salvage(), None)
 
     async def _replace(self) -> None:
         if self.kernel:
@@ -164,8 +192,8 @@ class SandboxSlot:
             if loss.variables != "gone_earlier":
                 loss.variables, loss.behind = "restored", recovery.behind
                 loss.failure = recovery.failure
-            recovery.behind = 0
             self.losses.add(loss)
+        recovery.behind, recovery.failure = 0, None
         if not kernel.alive:
             raise SandboxEnded
 
@@ -177,6 +205,7 @@ class SandboxSlot:
         self._replacing = self._salvaging = None
         self._loss = Loss()
         self.losses.clear()
+        self.notes.clear()
         self.recovery.stop()
         self.recovery = RecoveryState(self._settings, self._tasks)
         self._release(reason)

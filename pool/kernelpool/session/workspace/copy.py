@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from ...kernel.transfer import Entry, SandboxEnded, Sink, Transfer
 from ...tasks import read_in_thread
-from ..blob import Blob, Span
+from ..blob import Blob, HostError, Span
 
 _PAGE = 4096
 _MAX_FAILURES = 100
@@ -24,6 +24,7 @@ class CopyReport:
     missed: list[str] = field(default_factory=list)
     unlisted: int = 0  # too many, or too deep, even to be named
     special: list[str] = field(default_factory=list)  # links, pipes and sockets
+    host_error: HostError | None = None  # why some were missed
 
     @property
     def whole(self) -> bool:
@@ -43,7 +44,7 @@ class WorkspaceCopy:
         """Match the workspace's folders and regular files. Raises only if it cannot list them.
 
         A file that cannot be taken keeps its earlier copy. Unless this is the `final` update,
-        one whose size and time are unchanged is not read again.
+        one whose stamp is unchanged is not read again.
         """
         entries, unlisted = await transfer.list("", deep=True, unlock=final)
         listed = {entry.path: entry for entry in entries if entry.path}
@@ -57,23 +58,32 @@ class WorkspaceCopy:
         # Sparse files and hard links can add up to more than a workspace holds.
         pages = accumulate(math.ceil(file.size / _PAGE) for file in files)
         fitting = [f for f, n in zip(files, pages, strict=True) if n <= math.ceil(room / _PAGE)]
-        fresh = (
-            set() if renew else {path for path, (e, _) in self.entries.items() if e == listed[path]}
-        )
+        unchanged = (path for path, (e, _) in self.entries.items() if e.stamp and e == listed[path])
+        fresh, host_error = set(() if renew else unchanged), None
         if listed:
             blob = self._blob = Blob() if renew or not self._blob else self._blob
             self.entries |= {path: (e, blob.last(0)) for path, e in listed.items() if e.is_dir}
+            written = blob.size
 
             async def add(entry: Entry, offset: int, data: bytes) -> None:
-                await blob.write(data)
+                nonlocal written
+                try:
+                    await blob.write(data)
+                except HostError:
+                    blob.truncate(written)
+                    raise
                 if offset + len(data) == entry.size:
                     self.entries[entry.path] = (entry, blob.last(entry.size))
                     fresh.add(entry.path)
+                    written = blob.size
 
-            await _fetch(transfer, [file for file in fitting if file.path not in fresh], add)
+            try:
+                await _fetch(transfer, [file for file in fitting if file.path not in fresh], add)
+            except HostError as error:  # the rest are larger still
+                host_error = error.with_traceback(None)
         missed = [file.path for file in files if file.path not in fresh]
         special = [path for path, entry in listed.items() if not (entry.is_file or entry.is_dir)]
-        return CopyReport(len(files) - len(missed), missed, unlisted, special)
+        return CopyReport(len(files) - len(missed), missed, unlisted, special, host_error)
 
     async def restore(self, transfer: Transfer) -> None:
         await transfer.store(
@@ -87,6 +97,8 @@ async def _fetch(transfer: Transfer, files: list[Entry], add: Sink) -> None:
         try:
             await transfer.fetch(files, add)
             return
+        except HostError:
+            raise
         except OSError as error:
             paths = [file.path for file in files]
             if isinstance(error, SandboxEnded | TimeoutError) or error.filename not in paths:

@@ -1,0 +1,138 @@
+"""Takes a session's whole state: for a checkpoint, a fork or the store."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...config import Settings
+from ...errors import KernelPoolError
+from ...kernel import Kernel, Message
+from ...kernel.transfer import SandboxEnded, Transfer
+from ...tasks import Tasks
+from .. import notices
+from ..execution.cell import Cell
+from ..execution.queue import RequestQueue
+from ..losses import Loss
+from ..workspace.copy import CopiedFiles, WorkspaceCopy
+from . import variables
+from .checkpoint import SavedState
+from .slot import SandboxSlot
+from .variables import SavedVariables, VariablesError
+
+
+class Capture:
+    """`base` gives the fields of a state that are neither variables nor files."""
+
+    def __init__(
+        self,
+        slot: SandboxSlot,
+        queue: RequestQueue,
+        base: Callable[[], SavedState],
+        settings: Settings,
+        tasks: Tasks,
+    ) -> None:
+        self.base = base
+        self._slot = slot
+        self._queue = queue
+        self._settings = settings
+        self._tasks = tasks
+
+    def fork_request(self, seconds: float) -> tuple[Cell, int]:
+        tag = variables.new_tag()
+        request = Message("kernelpool_request", {"op": "checkpoint", "tag": tag})
+        longest_pause = min(self._settings.timeout / 4, 5)
+        return Cell(request, seconds, quiet=True, channel=[tag, longest_pause]), tag
+
+    async def fork(self, cell: Cell) -> Kernel:
+        result = await cell.run(self._slot, self._settings)
+        if result.error:
+            raise VariablesError("fork", result.error.name)
+        if not result.ok or not self._slot.kernel:
+            raise VariablesError("no_answer")
+        return self._slot.kernel
+
+    async def _variables_now(self) -> SavedVariables:
+        await self._slot.recovery.settle()  # a new fork would end the automatic one
+        cell, tag = self.fork_request(self._settings.control_timeout)
+        # A task of its own: a cancelled caller must not leave a request half done.
+        forking = self._tasks.spawn(self.fork(cell), awaited=True)
+        self._queue.continue_in_background(cell, forking)
+        try:
+            kernel = await asyncio.shield(forking)
+        except asyncio.CancelledError:
+            # A fork that nobody collects would go on holding memory.
+            slot = self._slot
+            forking.add_done_callback(lambda _: slot.kernel and slot.kernel.call("drop", tag=tag))
+            raise
+        return await variables.pull(kernel, tag)
+
+    async def now(self, *, insist: bool = False, last: bool = False) -> SavedState:
+        """From the sandbox. The caller has the turn.
+
+        Variables that the sandbox cannot give raise VariablesError, unless the caller must
+        `insist`: then those of the last automatic checkpoint serve, or none. What the host has no
+        room for raises OSError, unless this is the `last` chance to save anything.
+        """
+        try:
+            return await self._now(insist, last)
+        except SandboxEnded:  # its replacement holds what is left
+            return await self._now(insist, last)
+
+    async def _now(self, insist: bool, last: bool) -> SavedState:
+        slot, settings = self._slot, self._settings
+        gap = Loss(variables="restored", files="restored")
+        saved: SavedVariables | None
+        try:
+            saved = await self._variables_now()
+        except VariablesError as error:
+            if isinstance(error.__cause__, OSError) and not last:
+                raise error.__cause__ from None
+            if not insist:
+                raise
+            saved, gap.behind = slot.recovery.variables, slot.recovery.behind
+            gap.variables, gap.failure = "restored" if saved else "unsaved", error.failure
+        # Every file is read again: a write through a memory map may leave no sign.
+        files = WorkspaceCopy(slot.recovery.files.entries if last else None)
+        transfer = Transfer(await slot.live(), settings.control_timeout)
+        gap.report = await files.update(transfer, settings.limits.workspace, final=insist)
+        if gap.report.host_error and not last:
+            raise gap.report.host_error
+        if gap.report.missed and not transfer.kernel.alive:
+            raise SandboxEnded("The sandbox ended while its files were saved.")
+        return self._state(saved, files.entries, gap)
+
+    async def to_sleep(self, *, insist: bool, last: bool) -> SavedState:
+        """As `now`, but if the sandbox has ended, the host's copy serves, and none is started."""
+        slot = self._slot
+        if slot.is_live:
+            try:
+                return await self.now(insist=insist, last=last)
+            except (OSError, KernelPoolError):
+                if slot.is_live or slot.lifecycle.closed:
+                    raise
+        await slot.stop_replacing()
+        return self.held()
+
+    def held(self) -> SavedState:
+        """From what the host holds."""
+        recovery = self._slot.recovery
+        gap = Loss(variables="restored", files="restored", report=recovery.report)
+        gap.behind, gap.failure = recovery.behind, recovery.failure
+        if recovery.behind and not recovery.variables:
+            gap.variables = "unsaved"
+        return self._state(recovery.variables, dict(recovery.files.entries), gap)
+
+    def _state(self, saved: SavedVariables | None, files: CopiedFiles, gap: Loss) -> SavedState:
+        """`gap` is what this state lacks. The losses that nobody has been told of go with it."""
+        losses = [*self._slot.losses_once_restored(), gap]
+        told = (notices.loss(loss, self._settings) for loss in losses)
+        lost = (p for p in ("state", "workspace") if any(getattr(x, p) == "lost" for x in losses))
+        return replace(
+            self.base(),
+            variables=saved,
+            files=files,
+            notice=" ".join(dict.fromkeys(filter(None, told))),
+            lost=tuple(lost),
+        )

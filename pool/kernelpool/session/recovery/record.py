@@ -1,0 +1,67 @@
+"""What a keyed session needs of the store. A failure of the store is a StoreError."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import Literal, NamedTuple, Protocol
+
+from ...config import Settings
+from ...kernel.transfer import FileTransfer
+from .. import notices
+from .checkpoint import SavedState
+
+# How the last owner left a key. "asleep": its state is the last that the session had. "awake": the
+# owner was killed. "unsaved": a later state could not be written.
+Status = Literal["asleep", "awake", "unsaved"]
+
+
+class Stored(NamedTuple):
+    state: SavedState | None
+    status: Status
+    tombstone: str | None = None  # why an earlier state is gone
+
+    def outcome(self, settings: Settings) -> tuple[SavedState | None, str | None]:
+        """The state to wake with, and if the session has to begin empty, the reason."""
+        state, status = self.state, self.status
+        if state and is_too_old(state, settings):
+            return None, "stored_lifetime"
+        if not state or (state.is_empty and status != "asleep"):
+            return state, self.tombstone or ("missing" if status == "asleep" else status)
+        if status != "asleep" and notices.ending(status, settings) not in state.notice:
+            last_cell = state.history[-1]["code"] if state.history else None
+            notice = f"{notices.stale(status, last_cell, settings)} {state.notice}"
+            state = replace(state, notice=notice.strip())
+        return replace(state, lost=("state", "workspace")) if status == "unsaved" else state, None
+
+
+def is_too_old(state: SavedState, settings: Settings) -> bool:
+    return time.time() - (state.born or math.inf) >= (settings.max_lifetime or math.inf)
+
+
+class StoredView(FileTransfer, Protocol):
+    """A sleeping session's files. Writing raises SandboxEnded."""
+
+    state: SavedState  # with no bytes of variables or files
+
+
+class SessionRecord(Protocol):
+    """One key. Its calls take effect in order. `lease` is the session's id: if the key has passed
+    to another lease, a call raises Closed; and if another pool has it awake, KeyInUse."""
+
+    async def acquire(self, lease: str) -> Stored:
+        """Become the key's one owner, and load what it holds."""
+
+    async def save(self, lease: str, state: SavedState, *, or_clear: bool = False) -> None:
+        """The owner's. With `or_clear`, it is enough that the earlier state goes."""
+
+    def release(self, status: Status) -> None:
+        """Stop being the owner, in the background."""
+
+    def delete(self, lease: str, reason: str | None, *, awaited: bool) -> Awaitable[None]:
+        """The state and the key. The key's next session is told the `reason`, if there is one."""
+
+    async def browse(self, lease: str) -> StoredView | None:
+        """None if only waking the session can tell what it holds."""

@@ -1,0 +1,216 @@
+"""The store, for the event loop. Each key's work runs in order, with a deadline, on a thread."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..backends.threads import in_daemon_thread
+from ..config import Settings
+from ..errors import Closed, StoreError
+from ..limits import MIB
+from ..session.notices import SUPERSEDED
+from ..session.recovery.checkpoint import SavedState
+from ..session.recovery.record import Status, Stored
+from ..tasks import Tasks, log, settled, within
+from .folder import Claim, Folder, Head, is_claimed, key_in_use
+from .manifest import Ref
+from .reader import StoredSession
+
+T = TypeVar("T")
+
+ANSWER_SECONDS = 30.0
+SECONDS_PER_BYTE = 1 / (2 * MIB)
+LIST_SECONDS = 300.0
+TIDY_SECONDS = 3600.0
+
+
+class Store:
+    def __init__(self, settings: Settings, tasks: Tasks) -> None:
+        self.folder = Folder(settings)
+        self._tasks = tasks
+        self._records: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
+        self._tidying: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        await self.call(self.folder.open, "opened", ANSWER_SECONDS)
+        self._tidying = self._tasks.spawn(self._tidy())
+
+    async def _tidy(self) -> None:
+        while True:
+            try:
+                await self.call(self.folder.tidy, "cleaned up", TIDY_SECONDS)
+            except StoreError as error:
+                log.warning("%s", error)
+            await asyncio.sleep(TIDY_SECONDS)
+
+    def close(self) -> None:
+        self.folder.closed = True
+        if self._tidying:
+            self._tidying.cancel()
+
+    def record(self, key: str) -> Record:
+        return self._records.setdefault(key, Record(self, key, self._tasks))
+
+    async def sleeping(self) -> dict[str, str]:
+        """The lease's id, by key. A format 1 state does not hold its key, so it is left out."""
+
+        def job() -> dict[str, str]:
+            return {h.manifest.key: h.lease for h in self.folder.heads() if h.manifest}
+
+        return await self.call(job, "read", LIST_SECONDS)
+
+    async def call(self, job: Callable[[], T], verb: str, seconds: float) -> T:
+        try:
+            return await within(in_daemon_thread(job), seconds)
+        except (asyncio.TimeoutError, OSError) as error:
+            why = getattr(error, "strerror", None) or "it did not answer in time"
+            failure = StoreError(
+                f"The store {self.folder.path} could not be {verb}: {why}. "
+                "Check its disk, its permissions and store_size."
+            )
+            failure.why = why
+            raise failure from error
+
+
+class Record:
+    """One key. session/recovery/record.py documents what a session calls."""
+
+    def __init__(self, store: Store, key: str, tasks: Tasks) -> None:
+        self._store, self._folder, self._key, self._tasks = store, store.folder, key, tasks
+        self._home = store.folder.home(key)
+        self._claim: Claim | None = None
+        self._size = 0  # of what is stored, for the deadlines
+        self._last: asyncio.Task[Any] | None = None
+        self._busy = threading.Lock()  # a job that missed its deadline may still be running
+
+    def _queue(
+        self, job: Callable[[], T], verb: str, size: int = 0, awaited: bool = True
+    ) -> asyncio.Future[T]:
+        """It runs after the jobs before it, even if its caller is cancelled."""
+        seconds = ANSWER_SECONDS + size * SECONDS_PER_BYTE
+
+        def guarded() -> T:
+            if not self._busy.acquire(timeout=ANSWER_SECONDS / 2):
+                raise TimeoutError
+            try:
+                return job()
+            finally:
+                self._busy.release()
+
+        async def run(before: asyncio.Task[Any] | None) -> T:
+            if before:
+                await settled(before, None)
+                del before
+            try:
+                return await self._store.call(guarded, verb, seconds)
+            finally:
+                if self._last is asyncio.current_task():
+                    self._last = None
+
+        self._last = self._tasks.spawn(run(self._last), awaited=awaited)
+        return asyncio.shield(self._last) if awaited else self._last
+
+    async def lease_id(self) -> str | None:
+        """That of the key's session in the store, if it has one."""
+        head = await self._queue(lambda: self._folder.head(self._home), "read")
+        self._size = sum(head.manifest.blobs.values()) if head and head.manifest else self._size
+        return head.lease if head else None
+
+    async def tombstone(self) -> str | None:
+        return await self._queue(lambda: self._folder.tombstone(self._home), "read")
+
+    def _take(self, lease: str) -> Claim:
+        """Own the key, unless it has passed to another lease."""
+        if not self._claim:
+            self._folder.head(self._home)  # which drops an expired state
+            claim = Claim(self._folder, self._home)
+            try:
+                _check_lease(claim.head, lease)
+            except Closed:
+                claim.close()
+                raise
+            self._claim = claim
+        return self._claim
+
+    def _release(self) -> None:
+        claim, self._claim = self._claim, None
+        if claim:
+            claim.close()
+
+    async def acquire(self, lease: str) -> Stored:
+        def job() -> Stored:
+            head = (claim := self._take(lease)).head
+            try:
+                state = self._folder.load(self._home, head) if head else None
+                claim.mark_awake()
+            except BaseException:
+                self._release()
+                raise
+            if not head:
+                return Stored(None, "asleep", self._folder.tombstone(self._home))
+            return Stored(state, head.status)
+
+        return await self._queue(job, "used", max(self._size, 64 * MIB))
+
+    async def save(self, lease: str, state: SavedState, *, or_clear: bool = False) -> None:
+        def job() -> None:
+            if not self._claim:
+                raise Closed("The session was closed.")
+            try:
+                self._claim.save(self._key, lease, state)
+            except OSError:
+                if or_clear:
+                    return self._claim.clear()
+                with contextlib.suppress(OSError):  # the key is still marked as awake
+                    self._claim.mark("unsaved")
+                raise
+
+        self._size = state.size
+        await self._queue(job, "written", state.size)
+
+    def release(self, status: Status) -> None:
+        def job() -> None:
+            with contextlib.suppress(OSError):  # then it is taken for one whose owner was killed
+                if self._claim and status != "awake":
+                    self._claim.mark(status)
+            self._release()
+
+        self._queue(job, "written", awaited=False)
+
+    def delete(self, lease: str, reason: str | None, *, awaited: bool) -> asyncio.Future[None]:
+        def job() -> None:
+            was_owner = bool(self._claim)
+            if was_owner or awaited:
+                try:
+                    self._take(lease).delete(reason)
+                    was_owner = False
+                finally:
+                    if not (was_owner and awaited):
+                        self._release()
+
+        return self._queue(job, "written", awaited=awaited)
+
+    async def browse(self, lease: str) -> StoredSession | None:
+        def job() -> StoredSession | None:
+            if not self._claim and is_claimed(self._home):
+                raise key_in_use(self._folder)
+            _check_lease(head := self._folder.head(self._home), lease)
+            state = head and head.manifest and self._folder.load(self._home, head, whole=False)
+            if not (head and head.manifest and state):
+                return None
+            return StoredSession(state, head.manifest, self._read)
+
+        return await self._queue(job, "read")
+
+    async def _read(self, ref: Ref) -> bytes:
+        return await self._queue(lambda: self._folder.read(self._home, ref), "read")
+
+
+def _check_lease(head: Head | None, lease: str) -> None:
+    if head and head.lease != lease:
+        raise Closed(SUPERSEDED, "superseded")

@@ -1,0 +1,407 @@
+"""What was acknowledged is kept, or its loss is reported."""
+
+import hashlib
+import itertools
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+from kernelpool import BackendError, Closed, FileInfo, connect
+from kernelpool.store import folder as folder_module
+from kernelpool.store import record
+from support.disks import Disk
+from support.server import TOKEN, Server
+from support.waiting import eventually
+
+OWNER = """
+import os, sys, time, kernelpool
+pool = kernelpool.Pool(warm=0, preload=(), store=sys.argv[1], checkpoints={checkpoints})
+def saved(session):
+    while not session._core._autosave.is_settled: time.sleep(0.01)
+{program}
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def disk(folder):
+    with Disk(folder, "8m") as disk:
+        yield disk
+
+
+@pytest.fixture
+def open_pool(make_pool, folder):
+    return lambda **options: make_pool(**{"warm": 1, "store": folder} | options)
+
+
+@pytest.fixture
+def killed(folder):
+    def run(program, checkpoints=True):
+        code = OWNER.format(program=program, checkpoints=checkpoints)
+        assert subprocess.run([sys.executable, "-c", code, folder]).returncode == -signal.SIGKILL
+
+    return run
+
+
+def saved(session):
+    eventually(lambda: session._core._autosave.is_settled)
+
+
+def blobs(folder):
+    return {file.name: file.stat().st_size for file in folder.glob("*/" + "?" * 64)}
+
+
+def test_kill_keeps_cells_file_calls_a_reset_and_a_close(killed, open_pool):
+    killed("""
+a, wiped, closed = map(pool.lease, ["a", "wiped", "closed"])
+for session in (a, wiped, closed):
+    session.files.write("early", "1")
+    session.run("x = 7")
+    saved(session)
+wiped.reset()
+closed.close()
+if not os.fork():  # a child that outlives its parent must not hold the keys
+    time.sleep(20)
+    os._exit(0)
+a.files.remove("early")
+a.files.write("late", "2")
+""")
+    pool = open_pool(checkpoints=True)
+
+    result = pool.lease("a").run("import os; x, os.listdir()")
+    assert (result.value, result.state, result.workspace) == ("(7, ['late'])", *["restored"] * 2)
+    assert "after the cell `x = 7`" in result.notice
+    assert not result.new_session
+    result = pool.lease("wiped").run("import os; 'x' in dir(), os.listdir()")
+    assert (result.value, result.state) == ("(False, [])", "lost")
+    assert pool.get("closed") is None
+
+
+def test_cells_that_never_pause_are_saved_all_the_same(killed, open_pool):
+    killed("""
+session = pool.lease("a")
+session.run("n = 0")
+first = None
+while True:  # until the store has had the variables of two of these cells
+    session.run("n += 1")
+    held = session._core.slot.recovery.variables
+    first = first or held
+    if held is not first and session._core._autosave._saved > 1 and session._core._has_stored_state:
+        break
+""")
+    assert int(open_pool().lease("a").run("n").value) > 0
+
+
+def test_kill_without_checkpoints_is_a_loss_and_a_reset_stays_one(killed, open_pool):
+    with open_pool() as pool:
+        pool.lease("wiped").run("x = 7")
+    killed("pool.lease('a').run('x = 7'); pool.lease('wiped').reset()", checkpoints=False)
+
+    pool = open_pool()
+    for key in ("a", "wiped"):
+        result = pool.lease(key).run("x")
+        assert (result.error.name, result.state, result.workspace) == ("NameError", "lost", "lost")
+        assert "stopped without saving" in result.notice
+        assert result.new_session
+        assert pool.lease(key).run("1").notice is None
+
+
+def test_full_disk_is_an_error_or_a_notice_and_then_a_loss(disk, open_pool, caplog):
+    with open_pool(checkpoints=True) as pool:
+        session = pool.lease("a")
+        session.run("x = 'old'")
+        saved(session)
+        disk.fill()
+        session.run("x = 'new'")
+        notice = eventually(lambda: session.run("1").notice)
+        assert "No space left on device" in notice and "would not survive a restart" in notice
+        assert session.run("1").notice is None
+        with pytest.raises(BackendError, match="could not be written: No space left"):
+            session.files.write("f", "x")
+        pool.lease("born on a full disk").run("x = 1")
+    assert "lost as the pool closed" in caplog.text
+    disk.repair()
+
+    pool = open_pool()
+    older, empty = (pool.lease(key).run("x") for key in ("a", "born on a full disk"))
+    assert (older.value, older.state, empty.state) == ("'old'", "lost", "lost")
+    assert all("could not be written to the store" in each.notice for each in (older, empty))
+
+
+def test_saving_resumes_unaided_and_a_reset_needs_no_room(disk, open_pool):
+    pool = open_pool(checkpoints=True)
+    session = pool.lease("a")
+    session.run("x = 1")
+    saved(session)
+    disk.fill()
+    session.reset()
+    assert blobs(disk.path) == {}
+    session.run("import os; x = os.urandom(500_000)")
+    eventually(lambda: list(disk.path.glob("*/unsaved")))
+    disk.repair()
+    saved(session)
+    assert sum(blobs(disk.path).values()) > 500_000
+    assert not list(disk.path.glob("*/unsaved"))
+
+
+def test_read_only_store_refuses_each_change_and_still_serves_files(disk, open_pool):
+    with open_pool() as pool:
+        pool.lease("sleeper").files.write("f", "still here")
+    pool = open_pool()
+    session = pool.lease("a")
+    session.run("x = 1")
+    sleeper = pool.get("sleeper")
+    disk.make_read_only()
+
+    calls = (session.close, session.reset, sleeper.close, sleeper.reset, lambda: pool.lease("b"))
+    for call in calls:
+        with pytest.raises(BackendError, match=f"{disk.path}.*Read-only file system"):
+            call()
+    assert (session.run("x").value, sleeper.files.read("f")) == ("1", b"still here")
+    assert pool.stats().leased == 1
+
+    disk.repair()
+    session.close()
+    sleeper.close()
+    assert list(disk.path.iterdir()) == []
+
+
+def test_small_temporary_folder_costs_no_healthy_sandbox(tmp_path, open_pool, monkeypatch, caplog):
+    pool = open_pool(idle_timeout=0.5)
+    with Disk(tmp_path / "tmp", "4m") as small:
+        monkeypatch.setattr(tempfile, "tempdir", str(small.path))
+        session = pool.lease("a")
+        sandbox = session.sandbox_id
+        session.run("open('big', 'wb').write(b'x' * 6_000_000)")
+        eventually(lambda: "stays awake" in caplog.text)
+        assert "TMPDIR" in caplog.text
+        with pytest.raises(OSError, match=r"No space left.*TMPDIR"):
+            session.checkpoint()
+        assert (session.sandbox_id, session.files.list()) == (sandbox, [FileInfo("big", 6_000_000)])
+        monkeypatch.undo()
+    eventually(lambda: not pool.sessions())
+    assert len(session.files.read("big")) == 6_000_000
+
+
+def test_write_during_the_pools_close_is_saved_or_refused(open_pool):
+    pool, written = open_pool(), []
+    session = pool.lease("a")
+
+    def write(thread):
+        with pytest.raises(Closed):
+            for number in itertools.count():
+                session.files.write(name := f"{thread}-{number}", bytes(5000))
+                written.append(name)
+
+    with ThreadPoolExecutor() as threads:
+        writers = [threads.submit(write, thread) for thread in range(4)]
+        eventually(lambda: len(written) > 20)
+        pool.close()
+    assert [writer.result() for writer in writers] == [None] * 4
+    assert {file.path for file in open_pool().get("a").files.list()} == set(written)
+
+
+def test_key_has_one_owner_and_an_old_handle_never_reaches_its_next_session(open_pool):
+    first, second = open_pool(max_sessions=1), open_pool()
+    old = first.lease("a")
+    old.run("x = 1")
+    for call in (lambda: second.lease("a"), second.get("a").files.list, second.get("a").close):
+        with pytest.raises(BackendError, match="Another pool"):
+            call()
+    assert second.sessions(asleep=True) == []
+
+    first.lease().close()  # which puts the other to sleep
+    session = second.lease("a")
+    assert session.run("x").value == "1"
+    session.close()
+    second.lease("a").run("x = 2")
+    second.close()
+    old.close()
+    with pytest.raises(Closed, match="newer one"):
+        old.run("x")
+    assert first.lease("a").run("x").value == "2"
+
+
+def test_old_or_made_up_lease_is_gone_also_across_a_restart(folder, pool_options):
+    def status(server, method, lease):
+        return server.http.request(
+            method, "/v1/sessions/a", headers={"Kernelpool-Lease": lease}
+        ).status_code
+
+    def lease(server):
+        return server.http.post("/v1/sessions", json={"key": "a"}).json()["lease"]
+
+    with Server(**pool_options, store=folder) as server:
+        old = lease(server)
+        assert status(server, "DELETE", old) == 204
+        new = lease(server)
+        server.http.put("/v1/sessions/a/files/f", content=b"mine")
+        assert status(server, "DELETE", "0" * 16) == 410
+    with Server(**pool_options | {"warm": 0}, store=folder) as server:
+        for wrong, method in itertools.product((old, "0" * 16), ("GET", "DELETE")):
+            assert status(server, method, wrong) == 410
+        assert status(server, "GET", new) == 200
+        with connect(server.url, token=TOKEN) as remote:
+            (session,) = remote.sessions(asleep=True)
+            assert (remote.sessions(), session.key, session.files.read("f")) == ([], "a", b"mine")
+        assert server.http.get("/v1/sessions/a").json()["asleep"]
+
+        (manifest,) = folder.glob("*/manifest")
+        os.utime(manifest, (0, 0))
+        for headers in ({}, {"Kernelpool-Lease": new}):
+            reply = server.http.get("/v1/sessions/a/files/f", headers=headers)
+            assert reply.status_code == (410 if headers else 404)
+            assert "expired" in reply.json()["error"]["message"]
+
+
+def test_file_call_on_an_expired_key_says_that_it_expired(make_pool):
+    pool = make_pool(idle_timeout=0.3)
+    pool.lease("a").files.write("f", "x")
+    eventually(lambda: not pool.sessions())
+    with pytest.raises(FileNotFoundError, match=r"ended after 0.3 s without use"):
+        pool.lease("a").files.read("f")
+
+
+def test_sleeping_session_gives_its_files_and_notebook_with_no_sandbox(open_pool, tmp_path):
+    big, began = os.urandom(9_000_000), time.time()
+    with open_pool() as pool:
+        session = pool.lease("a")
+        for path, data in {"big": big, "d/e/empty": b"", "d/small": b"s", "z": b"last"}.items():
+            session.files.write(path, data)
+        session.run("import time; time.sleep(0.2)")
+        listings = [session.files.list(), session.files.list("d", recursive=False)]
+        pool.lease("unused")
+
+    pool = open_pool(warm=0)
+    started, sessions = pool.stats().started, pool.sessions(asleep=True)
+    assert sorted(session.key for session in sessions) == ["a", "unused"]
+    session = pool.get("a")
+    assert [session.files.list(), session.files.list("d", recursive=False)] == listings
+    assert [session.files.read(path) for path in ("big", "d/e/empty", "z")] == [big, b"", b"last"]
+    assert (session.files.download("d", tmp_path / "d") / "small").read_bytes() == b"s"
+    for path, error in {"no": FileNotFoundError, "d": IsADirectoryError}.items():
+        with pytest.raises(error):
+            session.files.read(path)
+    (cell,) = session.notebook().cells
+    start, end = (
+        datetime.strptime(moment, "%Y-%m-%dT%H:%M:%S.%f%z").timestamp()
+        for moment in cell.metadata.execution.values()
+    )
+    assert began < start < end < time.time()
+    assert end - start == pytest.approx(cell.metadata.kernelpool.seconds, abs=0.001)
+    assert end - start >= 0.2
+    assert (pool.stats().started, pool.sessions()) == (started, [])
+
+    session.files.remove("z")
+    assert pool.sessions() == [session]
+    assert not session.run("1").new_session
+    assert pool.lease("unused").run("1").new_session
+
+
+def test_save_writes_what_changed(open_pool, folder):
+    session = open_pool(checkpoints=True).lease("a")
+    session.run(
+        "import os\nopen('big', 'wb').write(os.urandom(20_000_000))\n"
+        "for n in range(2000): open(f'small{n}', 'wb').write(os.urandom(2000))"
+    )
+    saved(session)
+    before = blobs(folder)
+    session.run("x = 1; open('small7', 'w').write('changed'); os.remove('small1500')")
+    saved(session)
+    after = blobs(folder)
+
+    assert sum(before.values()) > 24_000_000
+    assert 0 < sum(after[name] for name in after.keys() - before.keys()) < 1_000_000
+    assert sum(after.values()) < sum(before.values())
+
+
+def test_change_that_keeps_a_files_size_and_time_is_saved(open_pool, folder):
+    session = open_pool(checkpoints=True).lease("a")
+    for text in ("one", "two"):
+        session.run(f"import os; open('f', 'w').write('{text}'); os.utime('f', (1, 1))")
+        saved(session)
+    assert hashlib.sha256(b"two").hexdigest() in blobs(folder)
+
+
+def test_key_whose_disk_hangs_fails_in_time_and_holds_up_no_other(open_pool, monkeypatch):
+    pool, thaw, write = open_pool(checkpoints=True), threading.Event(), folder_module._write
+    stuck, other = pool.lease("stuck"), pool.lease("other")
+
+    def hang(path, data):
+        if path.parent.name == hashlib.sha256(b"stuck").hexdigest():
+            hung.set()
+            thaw.wait()
+        write(path, data)
+
+    hung = threading.Event()
+    monkeypatch.setattr(folder_module, "_write", hang)
+    monkeypatch.setattr(record, "ANSWER_SECONDS", 5)
+    with ThreadPoolExecutor() as threads:
+        writing = threads.submit(stuck.files.write, "f", "x")
+        hung.wait()
+        other.files.write("f", "x")
+        assert "did not answer in time" in str(writing.exception())
+    thaw.set()
+    stuck.files.write("f", "y")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_frozen_store_opens_whole(version, folder, open_pool, caplog):
+    with tarfile.open(Path(__file__).with_name(f"store{version}.tar.gz")) as sample:
+        sample.extractall(folder, filter="data")
+    folder.chmod(0o700)
+    for path in folder.rglob("*"):
+        os.utime(path)
+    check = "x, double(2), open('d/f.txt').read()"
+
+    for first_time in (True, False):
+        with open_pool(warm=0) as pool:
+            asleep = pool.lease("asleep")
+            assert asleep.notebook().cells[0].source.startswith("x = [1, 2]")
+            results = [asleep.run(check), pool.lease("killed").run(check)]
+            assert {(r.value, r.state) for r in results} == {("([1, 2], 4, 'é')", "restored")}
+            assert [bool(result.notice) for result in results] == [False, first_time]
+            if first_time:
+                assert "dropped" in pool.lease("dropped").run("1").notice
+    assert {path.suffix for path in folder.iterdir()} == {""}
+    assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-70], "checksum"),
+        (lambda data: data.replace(b'"key": "a"', b'"key": "b"'), "checksum"),
+        (lambda data: data.replace(b"store 2", b"store 3"), "Upgrade kernelpool"),
+    ],
+)
+def test_damaged_manifest_is_refused_until_its_session_is_closed(
+    damage, message, open_pool, folder
+):
+    with open_pool() as pool:
+        pool.lease("a")
+    (manifest,) = folder.glob("*/manifest")
+    manifest.write_bytes(damaged := damage(manifest.read_bytes()))
+
+    pool = open_pool(warm=0)
+    with pytest.raises(ValueError, match=message):
+        pool.lease("a")
+    assert manifest.read_bytes() == damaged
+    pool.get("a").close()
+    assert list(folder.iterdir()) == []

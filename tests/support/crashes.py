@@ -1,0 +1,319 @@
+"""Drives a real service against a model of what each key must hold, and injects faults.
+
+    PYTHONPATH=tests python -m support.crashes [KILLS] [SEED]
+
+The seed fixes each client's calls and the faults. Where they meet is up to the scheduler.
+"""
+
+import ast
+import contextlib
+import hashlib
+import itertools
+import math
+import multiprocessing
+import os
+import random
+import socket
+import socketserver
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+
+from kernelpool.backends.docker.endpoint import find_endpoint
+from kernelpool.store.manifest import Manifest, unpack
+
+from .disks import Disk
+from .waiting import eventually
+
+TOKEN = "token-of-the-crash-test"
+CELL = """import os
+seen = globals().get('n'), {{name: open(name).read(12) for name in os.listdir()}}
+n, ballast = {number}, os.urandom({ballast})
+seen"""
+
+
+class EngineProxy:
+    """Stands between the service and Docker. Stopped, it is an engine that has died."""
+
+    def __init__(self, path):
+        self.path, self._open, self._server = str(path), set(), None
+        self._target = find_endpoint().url.removeprefix("unix://")
+
+    def start(self):
+        if not self._server:
+            self._server = socketserver.ThreadingUnixStreamServer(self.path, self._relay, False)
+            self._server.daemon_threads, self._server.request_queue_size = True, 128
+            self._server.server_bind()
+            self._server.server_activate()
+            threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def stop(self):
+        if server := self._server:
+            self._server = None
+            server.shutdown()
+            server.server_close()
+            os.unlink(self.path)
+            for end in list(self._open):
+                with contextlib.suppress(OSError):
+                    end.shutdown(socket.SHUT_RDWR)
+
+    def _relay(self, client, *_):
+        def pump(source, sink):
+            with contextlib.suppress(OSError):
+                while data := source.recv(2**18):
+                    sink.sendall(data)
+            with contextlib.suppress(OSError):
+                sink.shutdown(socket.SHUT_WR)
+
+        with socket.socket(socket.AF_UNIX) as engine:
+            engine.connect(self._target)
+            self._open |= {client, engine}
+            threading.Thread(target=pump, args=(client, engine), daemon=True).start()
+            pump(engine, client)
+            self._open -= {client, engine}
+
+
+def serve(arguments, environment, log):
+    from kernelpool.cli import main
+
+    os.environ.update(environment)
+    for fd in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), fd)
+    sys.argv = ["kernelpool", "serve", *arguments]
+    main()
+
+
+class Conversation:
+    """One key's client, and what the key may hold. None stands for a variable or file not there."""
+
+    def __init__(self, world, key, seed):
+        self.world, self.key, self.random = world, key, random.Random(f"{seed} {key}")
+        self.numbers = itertools.count(1)
+        self.files = defaultdict(lambda: {None})
+        self.allowed = [None]  # values of `n`, from the last that must have been saved
+        self.unless_lost = {None}  # those that it may have with no word of a loss
+        self.acknowledged = []  # cells that become durable if no fault comes in time
+
+    def call(self, method, path, **options):
+        """The reply, or None if the call may or may not have taken effect."""
+        try:
+            reply = self.world.http.request(method, f"/v1/sessions/{self.key}{path}", **options)
+        except httpx.TransportError:
+            return None
+        assert reply.status_code in (200, 204, 404, 429, 502, 503), reply.text
+        self.world.counts["calls" if reply.status_code < 429 else "refused"] += 1
+        return reply if reply.status_code < 429 else None
+
+    def talk(self):
+        steps = [self.cell] * 8 + [self.write] * 5 + [self.remove, self.wipe, self.wait_for_store]
+        while not self.world.done:
+            self.world.up.wait()
+            self.random.choice(steps)()
+            time.sleep(self.random.choice([0, 0, 0.02, 0.1, 0.5]))
+
+    def write(self):
+        name, tag = self.random.choice("abc"), f"{next(self.numbers):012}"
+        body = tag.encode() + self.random.randbytes(self.random.choice([0, 100_000])).hex().encode()
+        if self.call("PUT", f"/files/{name}", content=body):
+            self.files[name] = {tag}
+        else:
+            self.files[name].add(tag)
+
+    def remove(self):
+        name = self.random.choice("abc")
+        reply = self.call("DELETE", f"/files/{name}")
+        if reply and reply.status_code == 204:
+            self.files[name] = {None}
+        elif reply:
+            assert None in self.files[name], f"{self.key}: the file {name} was lost"
+        else:
+            self.files[name].add(None)
+
+    def wipe(self):
+        if self.call(*self.random.choice([("POST", "/reset"), ("DELETE", "")])):
+            self.files.clear()
+            self.allowed, self.unless_lost = [None], {None}
+        else:
+            for values in self.files.values():
+                values.add(None)
+            self.allowed.append(None)
+            self.unless_lost.add(None)
+        self.acknowledged.clear()
+
+    def cell(self):
+        number = next(self.numbers)
+        code = CELL.format(number=number, ballast=self.random.choice([0, 300_000]))
+        reply = self.call("POST", "/run", json={"code": code})
+        result = reply and reply.json()
+        if result and result["state"] != "kept":
+            self.unless_lost |= set(self.allowed) if result["notice"] else set()
+            self.world.counts[result["state"]] += 1
+        if result and result["ok"]:
+            self.check(*ast.literal_eval(result["value"]), result)
+            self.unless_lost = set()
+            self.acknowledged.append((number, time.monotonic(), self.world.calm_since))
+        self.allowed.append(number)
+        self.unless_lost.add(number)
+        return number if result and result["ok"] else None
+
+    def check(self, number, files, result):
+        for value, moment, calm_since in list(self.acknowledged):
+            if calm_since and self.world.was_calm(calm_since, moment):
+                self.saved(value)
+        story = f"{self.key}: {result['state']}, {result['notice']}"
+        assert number in self.allowed, (
+            f"an acknowledged loss: {number}, not {self.allowed}; {story}"
+        )
+        assert number in self.unless_lost, (
+            f"a false kept: {number}, not {self.unless_lost}; {story}"
+        )
+        for name in {*files, *self.files}:
+            assert files.get(name) in self.files[name], f"the file {name} was lost; {story}"
+        if number is not None and number not in [value for value, *_ in self.acknowledged[-1:]]:
+            self.acknowledged.clear()  # they were lost in time, and reported
+        self.world.counts["checks"] += 1
+
+    def saved(self, number):
+        if number in self.allowed:
+            del self.allowed[: self.allowed.index(number)]
+        self.acknowledged = [each for each in self.acknowledged if each[0] > number]
+
+    def wait_for_store(self):
+        calm_since, number = self.world.calm_since, self.cell()
+        while number and calm_since and self.world.calm_since == calm_since and not self.world.done:
+            if self.world.holds(self.key, number):
+                self.world.counts["seen in the store"] += 1
+                return self.saved(number)
+            time.sleep(0.05)
+        return None
+
+
+class World:
+    """`grace` is the time after which a cell's state must survive."""
+
+    def __init__(self, folder, disk, grace):
+        self.disk, self.grace, self.log = disk, grace, folder / "log"
+        self.engine = EngineProxy(folder / "engine.sock")
+        self.counts, self.done, self.up = Counter(), False, threading.Event()
+        self.calm_since, self._calm_until = None, {}
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.http = httpx.Client(
+            base_url=f"http://127.0.0.1:{self.port}",
+            headers={"Authorization": f"Bearer {TOKEN}"},
+            timeout=240,
+            trust_env=False,
+        )
+        # Restarts are forks of a process that has done the imports.
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["kernelpool.server.process", __spec__.name])
+
+    def was_calm(self, since, moment):
+        return self._calm_until.get(since, time.monotonic()) - moment > self.grace
+
+    def disturb(self):
+        if self.calm_since:
+            self._calm_until[self.calm_since], self.calm_since = time.monotonic(), None
+
+    def holds(self, key, number):
+        from kernelpool.server.tenant import tenant_id
+
+        self._tenant = getattr(self, "_tenant", None) or tenant_id(TOKEN)
+        home = self.disk.path / hashlib.sha256(f"{self._tenant}/{key}".encode()).hexdigest()
+        with contextlib.suppress(FileNotFoundError):
+            manifest = Manifest.decode((home / "manifest").read_bytes())
+            state = unpack(manifest, lambda ref: (home / ref.name).read_bytes(), whole=False)
+            code = state.history[-1]["code"] if state.history else ""
+            return f"ballast = {number}," in code and not state.notice
+        return False
+
+    def start(self):
+        self.engine.start()
+        self.disk.repair()
+        arguments = f"--port={self.port} --token={TOKEN} --backend=docker --checkpoints --warm=1"
+        arguments += f" --max-sessions=2 --preload=none --store={self.disk.path}"
+        environment = {"DOCKER_HOST": f"unix://{self.engine.path}"}
+        self.service = self._context.Process(
+            target=serve, args=(arguments.split(), environment, self.log)
+        )
+        self.service.start()
+        eventually(self._answers, 240)
+        self.calm_since = time.monotonic()
+        self.up.set()
+
+    def _answers(self):
+        assert self.service.is_alive(), self.log.read_text()[-3000:]
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/healthz").is_success
+
+    def stop(self, gently=False):
+        self.disturb()
+        (self.service.terminate if gently else self.service.kill)()
+        self.up.clear()
+        self.service.join()
+
+
+def run(kills, seed, grace=math.inf):
+    """The counts of what happened. A broken promise raises AssertionError."""
+    choose = random.Random(seed)
+    with (
+        tempfile.TemporaryDirectory(prefix="kpc-") as folder,
+        Disk(Path(folder, "store"), "32m") as disk,
+        ThreadPoolExecutor() as threads,
+    ):
+        world = World(Path(folder), disk, grace)
+        faults = {"full": disk.fill, "read-only": disk.make_read_only, "engine": world.engine.stop}
+        plan = itertools.cycle(choose.sample([*faults, None, None, None], 6))
+        conversations = [Conversation(world, key, seed) for key in ("one", "two", "three")]
+        world.start()
+        talks = [threads.submit(conversation.talk) for conversation in conversations]
+
+        def run_on(checks):
+            wanted = world.counts["checks"] + checks
+            eventually(
+                lambda: world.counts["checks"] >= wanted or any(t.done() for t in talks), 240
+            )
+            time.sleep(choose.random() * choose.choice([0.1, 0.5, 2.5]))
+
+        try:
+            while world.counts["kills"] < kills and not any(talk.done() for talk in talks):
+                run_on(choose.randrange(4))
+                if fault := next(plan):
+                    world.disturb()
+                    world.counts[fault] += 1
+                    faults[fault]()
+                    time.sleep(choose.random())
+                    if choose.random() < 0.3:  # it passes, and the service recovers unaided
+                        disk.repair()
+                        world.engine.start()
+                        run_on(2)
+                gently = choose.random() < 0.15
+                world.stop(gently)
+                world.counts["shutdowns" if gently else "kills"] += 1
+                world.start()
+            world.done = True
+            for talk in talks:
+                talk.result()
+            for conversation in conversations:
+                assert conversation.cell()
+        finally:
+            world.done = True
+            world.stop(gently=True)
+            world.up.set()
+            world.engine.stop()
+        bugs = [line for line in world.log.read_text().splitlines() if '"traceback"' in line]
+        assert not [line for line in bugs if "StoreError" not in line], bugs[:3]
+    return world.counts
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("KERNELPOOL_BASE", "host")
+    kills, seed = map(int, [*sys.argv[1:], *["300", "1"][len(sys.argv) - 1 :]])
+    counts = run(kills, seed, grace=2.0)
+    print(f"Seed {seed}: no acknowledged loss, and no false kept.", dict(counts))
