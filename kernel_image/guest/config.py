@@ -21,3 +21,13 @@ class Config(TypedDict):
     no_proxy: str
     packages: str  # where pip installs, or empty
     heartbeat: int  # seconds of silence after which the host counts as gone; 0 for never
+
+
+class Order(TypedDict):
+    """What the host tells the template of a startup snapshot."""
+
+    config: Config
+    preload: list[str]
+    folders: list[str]  # those that can be written
+    boot_id: str
+    path: str  # where a copy has the snapshot

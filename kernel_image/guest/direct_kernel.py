@@ -204,24 +204,28 @@ def _skip_idle_formatters(display: Any) -> None:
     display.format = format
 
 
-def serve(link: Link) -> None:
+def build(link: Link) -> _DirectKernel:
     streams.install(link)
-    loop = asyncio.new_event_loop()
-    asyncio.set_event_loop(loop)
     session = _DirectSession()
     session.link = link
     log = logging.Logger("ipykernel", logging.ERROR)
     profile = ProfileDir.create_profile_dir("/tmp/.ipython/profile_default")
-    kernel = _DirectKernel.instance(
+    kernel: _DirectKernel = _DirectKernel.instance(
         config=configuration(), session=session, log=log, profile_dir=profile
     )
-    kernel.start()
     kernel.shell.control = link.control
     kernel.shell.magics_manager.register_lazy("store", "storemagic")
     _skip_repeated_work(kernel.shell)
     _skip_idle_formatters(kernel.shell.display_formatter)
     sys.displayhook = kernel.shell.displayhook
-    loop.add_reader(link.fd, kernel.on_readable)
+    return kernel
+
+
+def serve(kernel: _DirectKernel) -> None:
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    kernel.start()
+    loop.add_reader(kernel.session.link.fd, kernel.on_readable)
     serving = loop.create_task(kernel.serve())
     serving.add_done_callback(lambda _: loop.stop())
     while not serving.done():

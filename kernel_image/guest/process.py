@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import socket
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from .config import Config
@@ -21,14 +22,27 @@ class KernelProcess(NamedTuple):
     control: socket.socket  # carries each checkpoint's socket
 
 
-def fork_kernel(config: Config, private: tuple[int, ...]) -> KernelProcess:
+def _boot_and_serve(config: Config, link: int, acks: int, control: socket.socket) -> None:
+    from . import worker
+
+    worker.boot(config, link, acks, control).serve()
+
+
+class Launcher(NamedTuple):
+    """How a kernel comes to run. A copy of a snapshot has one that is booted already."""
+
+    fork: Callable[[], int] = os.fork
+    run: Callable[[Config, int, int, socket.socket], None] = _boot_and_serve
+
+
+def fork_kernel(config: Config, private: tuple[int, ...], launcher: Launcher) -> KernelProcess:
     """`private` are the descriptors that lead to the host, which the kernel must not have."""
     link, their_link = (end.detach() for end in socket.socketpair())
     (their_acks, acks), (stdout, their_stdout), (stderr, their_stderr) = (
         os.pipe() for _ in range(3)
     )
     control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    pid = os.fork()
+    pid = launcher.fork()
     if pid == 0:
         # The supervisor owns 1 and 2, so output survives C code that holds the GIL, and a crash.
         os.dup2(their_stdout, 1)
@@ -36,7 +50,7 @@ def fork_kernel(config: Config, private: tuple[int, ...]) -> KernelProcess:
         for fd in (*private, link, acks, stdout, stderr, their_stdout, their_stderr):
             os.close(fd)
         control.close()
-        _become_kernel(config, their_link, their_acks, their_control)
+        _become_kernel(lambda: launcher.run(config, their_link, their_acks, their_control))
     their_control.close()
     control.setblocking(False)
     for fd in (their_link, their_acks, their_stdout, their_stderr):
@@ -46,15 +60,13 @@ def fork_kernel(config: Config, private: tuple[int, ...]) -> KernelProcess:
     return KernelProcess(pid, link, acks, stdout, stderr, control)
 
 
-def _become_kernel(config: Config, link: int, acks: int, control: socket.socket) -> NoReturn:
+def _become_kernel(run: Callable[[], None]) -> NoReturn:
     try:
         os.setsid()
         set_dumpable(True)
         volunteer_for_oom(200)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        from . import worker
-
-        worker.main(config, link, acks, control)
+        run()
     except BaseException:
         import traceback
 

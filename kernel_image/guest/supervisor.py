@@ -20,7 +20,7 @@ from .config import Config
 from .frames import Frame
 from .memory import Memory
 from .outbox import Outbox
-from .process import fork_kernel, kill_all
+from .process import Launcher, fork_kernel, kill_all
 from .reactor import Reactor
 from .system import read_available, set_dumpable, write_all
 from .workspace import Answer, Workspace
@@ -35,7 +35,7 @@ IDLE_WATCH_SECONDS = 30.0
 
 
 class Supervisor:
-    def __init__(self, config: Config, from_host: int, to_host: int) -> None:
+    def __init__(self, config: Config, from_host: int, to_host: int, launcher: Launcher) -> None:
         self._config = config
         self._from_host, self._to_host = from_host, to_host
         listeners = {"tools": tunnels.listen(tunnels.TOOLS_SOCKET)}
@@ -45,7 +45,7 @@ class Supervisor:
             names = {"http_proxy": url, "https_proxy": url, "no_proxy": config["no_proxy"]}
             os.environ.update(names | {name.upper(): value for name, value in names.items()})
         private = (from_host, to_host, *(listener.fileno() for listener in listeners.values()))
-        self._kernel = fork_kernel(config, private)
+        self._kernel = fork_kernel(config, private, launcher)
         self._host_frames = frames.Decoder(config["max_body"])
         self._kernel_frames = frames.Decoder(config["max_body"])
         self._unsent = bytearray()
@@ -317,7 +317,7 @@ class Supervisor:
         self._send(output + frames.encode(frames.DIED, request, why | meta))
 
 
-def main(config: Config) -> None:
+def main(config: Config, launcher: Launcher | None = None) -> None:
     # The cell has our uid. Not being dumpable keeps it out of our descriptors, and Linux delivers
     # to PID 1 only the signals that it has a handler for.
     set_dumpable(False)
@@ -327,7 +327,7 @@ def main(config: Config) -> None:
     os.dup2(null, 0)
     os.dup2(null, 1)
     os.close(null)
-    supervisor = Supervisor(config, from_host, to_host)
+    supervisor = Supervisor(config, from_host, to_host, launcher or Launcher())
     if config["heartbeat"]:
         signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
         signal.alarm(config["heartbeat"])

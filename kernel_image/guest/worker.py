@@ -9,6 +9,8 @@ import re
 import shutil
 import socket
 import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from .config import Config
 from .system import unbuffer_c_stdout
@@ -27,6 +29,11 @@ _THREAD_COUNTS = (
     "ARROW_IO_THREADS",
     "LOKY_MAX_CPU_COUNT",
 )
+
+
+class Booted(NamedTuple):
+    shell: Any  # None if it is built only as the kernel starts to serve
+    serve: Callable[[], None]
 
 
 def _prepare_environment(config: Config) -> None:
@@ -86,7 +93,8 @@ def _require_ipykernel() -> tuple[int, ...]:
     os._exit(1)
 
 
-def main(config: Config, fd: int, acks: int, control: socket.socket) -> None:
+def boot(config: Config, fd: int, acks: int, control: socket.socket) -> Booted:
+    """All of a start that a snapshot can hold: it makes no thread and no event loop."""
     gc.disable()  # the imports make little garbage; the first request turns it back on
     _prepare_environment(config)
     version = _require_ipykernel()
@@ -97,7 +105,10 @@ def main(config: Config, fd: int, acks: int, control: socket.socket) -> None:
 
     link = Link(config, fd, acks, control)
     if version in DIRECT_VERSIONS and importlib.import_module("IPython").version_info[0] in (8, 9):
-        from .direct_kernel import serve
-    else:
-        from .zmq_kernel import serve
-    serve(link)
+        from . import direct_kernel
+
+        kernel = direct_kernel.build(link)
+        return Booted(kernel.shell, lambda: direct_kernel.serve(kernel))
+    from . import zmq_kernel
+
+    return Booted(None, lambda: zmq_kernel.serve(link))

@@ -44,7 +44,10 @@ class Settings:
         "replace", SANDBOX, "NAME", "At the timeout: replace, or interrupt."
     )
     preload: Iterable[str] | None = _setting(
-        None, SANDBOX, "NAMES", "Modules to preimport, or none. Usually numpy, pandas and pyplot."
+        None, SANDBOX, "NAMES", "Modules to preimport, or none. Usually the analysis libraries."
+    )
+    snapshot: bool | Literal["auto"] = _setting(
+        "auto", SANDBOX, "AUTO", "Start sandboxes from a snapshot: auto, true or false."
     )
     setup: str | None = _setting(None, SANDBOX, "TEXT", "Code to run while warming.", secret=True)
     env: Mapping[str, str] | None = _setting(
@@ -106,6 +109,8 @@ class Settings:
             if not isinstance(self.setup, str):
                 raise ValueError(f"setup must be Python code as text, not {type(self.setup)}.")
             check_code(self.setup)
+        if self.snapshot != "auto" and not isinstance(self.snapshot, bool):
+            raise ValueError(f"snapshot={self.snapshot!r} must be 'auto', True or False.")
         if not isinstance(self.checkpoints, bool):
             raise ValueError(f"checkpoints={self.checkpoints!r} must be True or False.")
         if self.store is not None and not (

@@ -40,3 +40,4 @@ class Stats:
     ends: dict[str, int]  # destroyed sandboxes, by reason
     start_failures: int
     last_failure: str | None
+    snapshot: str = "off"  # "on", or "off: " and the reason

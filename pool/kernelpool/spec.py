@@ -10,6 +10,8 @@ from .limits import MAX_FILES, MIB, Limits
 UID = 10001
 WORKSPACE = "/workspace"
 PACKAGES = "/packages"
+# Under a tmpfs of the runtime's, so that no image needs a mount point for it.
+SNAPSHOT = "/dev/kernelpool-snapshot"
 LABEL = "kernelpool"
 
 #: The restrictions that an engine may be unable to apply, by the names that `waive` takes.
@@ -34,6 +36,7 @@ class Spec:
     command: tuple[str, ...]
     limits: Limits
     image: str | None = None  # None is the default image, built when it is missing
+    image_id: str = ""  # if set, a start fails where the image is no longer this one
     runtime: str | None = None
     mounts: Mapping[str, str] = field(default_factory=dict)  # checked host folder -> path inside
     waive: frozenset[str] = frozenset()

@@ -2,8 +2,9 @@ import sys
 
 
 def test_prune_removes_old_stopped_sandboxes_and_nothing_else(
-    cli, own_daemon, make_pool, monkeypatch
+    cli, own_daemon, make_pool, monkeypatch, tmp_path
 ):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     client = own_daemon.client
     leftover = client.create_container(own_daemon.image, "true", labels=["kernelpool"])["Id"]
     stranger = client.create_container(own_daemon.image, "true")["Id"]

@@ -69,7 +69,7 @@ def pair(pool, pool_options):
     """Two sessions of one pool: one with the real guest, and one whose guests are all puppets."""
     pool.wait()  # else the shared pool's refill could get a puppet
     limits = Limits(memory="256m", output="64k", rich_output="1m")
-    with Pool(**pool_options | {"warm": 0, "limits": limits}) as own:
+    with Pool(**pool_options | {"warm": 0, "limits": limits, "snapshot": False}) as own:
         neighbour = own.lease()
         evaluate(neighbour, "x = 1")
         with swapped(PUPPET):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ..errors import BackendError
 from ..spec import Spec
 
 
@@ -18,6 +19,12 @@ class Engine:
     cpus: int
     remote: bool  # on another machine, so a broken link may never show as end of input
     facts: Mapping[str, str] = field(default_factory=dict)  # for people: cgroup version, AppArmor…
+    image_id: str = ""  # changes whenever the image's content does; empty if nothing can tell
+    gvisor: bool = False
+
+
+class ImageChanged(BackendError):
+    """The image was made again since the backend opened, and is not `Spec.image_id`."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +70,11 @@ class Backend(Protocol):
     async def open(self, spec: Spec) -> Engine:
         """Reach the engine, check that it can apply every restriction, and provide the image."""
 
-    async def start(self, *, full_share: bool = False) -> Sandbox:
+    async def start(self, *, full_share: bool = False, spec: Spec | None = None) -> Sandbox:
         """Start a sandbox, within a bounded time. Failing or cancelled, it leaves nothing.
 
         With `full_share` it begins as `promote` would leave it, which saves a call to the engine.
+        `spec` gives this one another command, limits or mounts, on an engine with an `image_id`.
         """
 
     async def sweep(self) -> list[str]:

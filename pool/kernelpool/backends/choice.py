@@ -47,8 +47,8 @@ class FoundBackend:
     async def open(self, spec: Spec) -> Engine:
         return await (await self.find()).open(spec)
 
-    async def start(self, *, full_share: bool = False) -> Sandbox:
-        return await (await self.find()).start(full_share=full_share)
+    async def start(self, *, full_share: bool = False, spec: Spec | None = None) -> Sandbox:
+        return await (await self.find()).start(full_share=full_share, spec=spec)
 
     async def sweep(self) -> list[str]:
         return await (await self.find()).sweep()

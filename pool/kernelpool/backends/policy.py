@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from ..errors import BackendError
 from ..spec import UID, Spec, Tmpfs
+from .base import ImageChanged
 
 WARMING_SHARES = 256
 FULL_SHARES = 1024
@@ -59,6 +60,11 @@ def tmpfs_options(folder: Tmpfs, *, gvisor: bool) -> list[str]:
     if not gvisor:  # its tmpfs has no such cap, so there only memory bounds the count
         options.append(f"nr_inodes={folder.inodes}")
     return options
+
+
+def require_image(spec: Spec, image_id: str) -> None:
+    if spec.image_id not in ("", image_id):
+        raise ImageChanged("the image was made again")
 
 
 def no_program(image: str, spec: Spec) -> BackendError:

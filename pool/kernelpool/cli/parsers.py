@@ -38,6 +38,10 @@ def _switch(value: Any, _: Path) -> bool:
     return _only(_TRUTH.get(str(value).strip().lower()), bool) is True
 
 
+def _auto(value: Any, folder: Path) -> bool | str:
+    return "auto" if str(value).strip().lower() == "auto" else _switch(value, folder)
+
+
 def _seconds(value: Any, _: Path) -> float:
     if isinstance(value, str) and (match := re.fullmatch(r"(.*[\d.]) ?([a-z]*)", value.strip())):
         if match[2] not in _UNITS:
@@ -97,6 +101,7 @@ NUMBER = Parser("NUMBER", "a number, such as 1.5", lambda v, _: float(_only(v, s
 SECONDS = Parser("SECONDS", "seconds, or a time such as 90s, 15m or 2h", _seconds)
 SIZE = Parser("SIZE", "a size, such as 512m or 2g", lambda value, _: _only(value, str, int, float))
 SWITCH = Parser("", "true or false", _switch)
+AUTO = Parser("WHEN", "auto, true or false", _auto)
 PATH = Parser("PATH", "a path", _path)
 NAMES = Parser("NAME,...", "a list of names", _names, many=True)
 PAIRS = Parser(

@@ -2,6 +2,6 @@
 
 from .connection import Death, Kernel
 from .exchange import Exchange, Message
-from .launch import COMMAND, start_kernel
+from .launch import COMMAND
 
-__all__ = ["COMMAND", "Death", "Exchange", "Kernel", "Message", "start_kernel"]
+__all__ = ["COMMAND", "Death", "Exchange", "Kernel", "Message"]

@@ -1,4 +1,4 @@
-"""Starts a sandbox, sends it the guest package, and warms it until it has run a cell."""
+"""Sends a new sandbox the guest package, and warms it until it has run a cell."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import functools
 import importlib.resources
 import json
 import math
+from collections.abc import Collection
+from typing import Any
 
 from ..allowlist import Allowlist
-from ..backends.base import Backend
+from ..backends.base import Sandbox
 from ..config import DEFAULT_PRELOAD, Settings
 from ..errors import BackendError, SetupError
 from ..kernel_image import guest
@@ -25,7 +27,7 @@ START_SECONDS = 120
 LEAST_SETUP_SECONDS = 10
 
 # Old Pythons must be able to parse this, to say that they are too old.
-_BOOTSTRAP = """\
+_LOADER = """\
 import sys
 if sys.version_info < (3, 10): sys.exit("its Python is %d.%d" % sys.version_info[:2])
 import importlib.machinery, json, os
@@ -38,15 +40,19 @@ sources = receive()
 class Guest:
     def find_spec(name, path=None, target=None):
         if name in sources:
-            return importlib.machinery.ModuleSpec(name, Guest, is_package="." not in name)
+            is_package = name in ("_kernelpool", "_kernelpool.snapshot")
+            return importlib.machinery.ModuleSpec(name, Guest, is_package=is_package)
     def create_module(spec): pass
     def exec_module(m): exec(compile(sources[m.__name__], "<%s>" % m.__name__, "exec"), vars(m))
 sys.meta_path.insert(0, Guest)
-from _kernelpool.supervisor import main
-main(receive())
 """
 
-COMMAND = ("python", "-I", "-B", "-c", _BOOTSTRAP)
+_PYTHON = ("python", "-I", "-B", "-c")
+COMMAND = (*_PYTHON, _LOADER + "from _kernelpool.supervisor import main; main(receive())")
+TEMPLATE_COMMAND = (
+    *_PYTHON,
+    _LOADER + "from _kernelpool.snapshot.template import main; main(receive)",
+)
 
 _NEEDS = (
     "A sandbox needs Python 3.10 or later as `python`, with ipykernel 6.29 or later. "
@@ -54,21 +60,35 @@ _NEEDS = (
 )
 
 
-def _packet(value: object) -> bytes:
+class CopyFailed(BackendError):
+    """A copy of a snapshot did not get as far as to answer. A normal start may still work."""
+
+
+def packet(value: object) -> bytes:
     data = json.dumps(value).encode()
     return len(data).to_bytes(4, "big") + data
 
 
-@functools.cache
-def guest_sources() -> dict[str, str]:
+def _sources(package: str, folder: Any) -> dict[str, str]:
     return {
-        f"_kernelpool.{file.name[:-3]}".removesuffix(".__init__"): file.read_text("utf-8")
-        for file in importlib.resources.files(guest).iterdir()
+        f"{package}.{file.name[:-3]}".removesuffix(".__init__"): file.read_text("utf-8")
+        for file in folder.iterdir()
         if file.name.endswith(".py")
     }
 
 
-def _config(settings: Settings, remote: bool) -> Config:
+@functools.cache
+def guest_sources() -> dict[str, str]:
+    return _sources("_kernelpool", importlib.resources.files(guest))
+
+
+@functools.cache
+def template_sources() -> dict[str, str]:
+    """What the template of a snapshot needs besides."""
+    return _sources("_kernelpool.snapshot", importlib.resources.files(guest) / "snapshot")
+
+
+def guest_config(settings: Settings, remote: bool = False) -> Config:
     limits = settings.limits
     return Config(
         workspace=WORKSPACE,
@@ -91,13 +111,17 @@ def _config(settings: Settings, remote: bool) -> Config:
 
 
 async def start_kernel(
-    backend: Backend, settings: Settings, remote: bool, needed: asyncio.Event
+    sandbox: Sandbox,
+    settings: Settings,
+    remote: bool,
+    needed: asyncio.Event,
+    loaded: Collection[str] | None = None,
 ) -> Kernel:
     """A kernel that is ready for a lease. Failing or cancelled, this leaves no sandbox.
 
     It warms with a low share of the CPU, unless and until somebody is waiting: `needed`.
+    `loaded` is for a copy of a snapshot, which has the guest and these modules of the preload.
     """
-    sandbox = await backend.start(full_share=needed.is_set())
     kernel = Kernel(sandbox, settings.limits)
     waiting = asyncio.ensure_future(needed.wait())
 
@@ -107,15 +131,22 @@ async def start_kernel(
 
     promotion = asyncio.ensure_future(promote())
     try:
-        sandbox.write(_packet(guest_sources()) + _packet(_config(settings, remote)))
+        sources = packet(guest_sources()) if loaded is None else b""
+        sandbox.write(sources + packet(guest_config(settings, remote)))
         if remote:
             kernel.keep_alive()
         if settings.allow_hosts:
             allowlist, cap = Allowlist(settings.allow_hosts), settings.limits.egress
             proxy = Proxy(allowlist, cap, kernel.id, kernel.refusals)
             kernel.tunnels.services["proxy"] = proxy.serve
-        await _preload(kernel, settings)
-        await _set_up(kernel, settings)
+        if loaded is None:
+            await _preload(kernel, settings)
+        else:
+            await _check_copy(kernel)
+            if not {*loaded}.issuperset(settings.preload or ()):
+                await _preload(kernel, settings)
+        if loaded is None or settings.setup:
+            await _set_up(kernel, settings)
         kernel.refusals.clear()
         waiting.cancel()
         await promotion
@@ -126,6 +157,17 @@ async def start_kernel(
         await kernel.destroy()
         raise
     return kernel
+
+
+async def _check_copy(kernel: Kernel) -> None:
+    exchange = await kernel.ask(Message.execute("0", silent=True), START_SECONDS)
+    if exchange.reply is None or exchange.reply.get("status") != "ok":
+        why = "it ran no cell"
+        if kernel.died.done():
+            death = kernel.died.result()
+            words = one_line(exchange.transcript.printed("stderr").strip().rpartition("\n")[2])
+            why = words or death.detail or f"{death.cause}, status {death.status}"
+        raise CopyFailed(f"a copy did not start ({why})")
 
 
 async def _preload(kernel: Kernel, settings: Settings) -> None:

@@ -12,7 +12,7 @@ from ..backends import create_backend
 from ..backends.base import Engine
 from ..config import Settings, check_options
 from ..errors import BackendError, Closed, check_process, pool_closed
-from ..kernel import COMMAND, Kernel, Message, start_kernel
+from ..kernel import COMMAND, Message
 from ..mounts import check_mounts
 from ..records import Stats
 from ..relay import OutputSink
@@ -20,6 +20,7 @@ from ..result import Result
 from ..session import Checkpoint, LocalSession
 from ..session.recovery.checkpoint import state_of
 from ..session.tools import Toolbox
+from ..snapshot import Starter
 from ..spec import Spec
 from ..store import Store
 from ..tasks import Tasks, check_loop, settled
@@ -33,6 +34,7 @@ class LocalPool:
     """It opens on first use. Keys are the caller's to check, as the service's are longer."""
 
     engine: Engine
+    _starter: Starter
     _warm: WarmPool
     _leases: Leases
 
@@ -145,6 +147,7 @@ class LocalPool:
             ends=dict(warm.ends),
             start_failures=warm.failures,
             last_failure=str(warm.last_failure) if warm.last_failure else None,
+            snapshot=self._starter.status,
         )
 
     async def close(self) -> None:
@@ -182,11 +185,15 @@ class LocalPool:
             if store:
                 await store.open()
             self.engine = engine = await backend.open(self.spec)
-
-            async def start() -> Kernel:
-                return await start_kernel(backend, settings, engine.remote, self._warm.needed)
-
-            self._warm = WarmPool(start, settings.warm, engine.cpus, self._tasks, self.observers)
+            self._starter = starter = Starter(backend, engine, self.spec, settings)
+            await starter.open()
+            self._warm = WarmPool(
+                lambda: starter.start(self._warm.needed),
+                settings.warm,
+                engine.cpus,
+                self._tasks,
+                self.observers,
+            )
             slots = settings.max_sessions or max(engine.memory * 2 // settings.limits.memory, 1)
             self._leases = leases = Leases(
                 settings,
@@ -208,6 +215,7 @@ class LocalPool:
                 store.close()
             if leases:
                 await leases.close()
+                self._starter.close()
             await self._tasks.wait()
             await backend.close()
             raise
@@ -223,5 +231,6 @@ class LocalPool:
             await asyncio.wait([self._opening])
         if self._is_open:
             await self._leases.close()
+            self._starter.close()
         await self._tasks.wait()
         await self._backend.close()

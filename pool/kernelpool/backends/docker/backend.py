@@ -63,21 +63,21 @@ class DockerBackend:
             "runtime": f"{host.runtime} (gVisor)" if host.gvisor else host.runtime,
             "image": self._image.name,
         }
-        return Engine(
-            api.endpoint.product.lower(), host.memory, host.cpus, api.endpoint.remote, facts
-        )
+        name, remote = api.endpoint.product.lower(), api.endpoint.remote
+        return Engine(name, host.memory, host.cpus, remote, facts, self._image.id, host.gvisor)
 
-    async def start(self, *, full_share: bool = False) -> Sandbox:
+    async def start(self, *, full_share: bool = False, spec: Spec | None = None) -> Sandbox:
+        spec = spec or self._spec
         try:
             try:
-                return await self._launch(full_share)
+                return await self._launch(spec, full_share)
             except EngineError as refusal:
                 if "no such image" not in refusal.reason.lower():
                     raise
             await self._restore_image()
-            return await self._launch(full_share)
+            return await self._launch(spec, full_share)
         except EngineError as refusal:
-            raise self._explain(refusal) from None
+            raise self._explain(refusal, spec) from None
 
     async def sweep(self) -> list[str]:
         api, _ = await self._connect()
@@ -114,20 +114,20 @@ class DockerBackend:
         # By trial: only root on the daemon's own machine can list the loaded profiles.
         self._apparmor = True
         try:
-            trial = await self._launch()
+            trial = await self._launch(self._spec)
         except EngineError as refusal:
             if not _NO_PROFILE.search(refusal.reason):
-                raise self._explain(refusal) from None
+                raise self._explain(refusal, self._spec) from None
             self._apparmor = False
             default = "containers-default" if self._host.podman else "docker-default"
             return f"{default} ({APPARMOR_NAME} is not loaded)"
         await asyncio.shield(_spawn(self._launches, trial.destroy()))
         return APPARMOR_NAME
 
-    async def _launch(self, full_share: bool = False) -> Container:
+    async def _launch(self, spec: Spec, full_share: bool = False) -> Container:
         # The daemon finishes a request even when its sender hangs up, so none is cut short.
         container = Container(*await self._connect())
-        launch = _spawn(self._launches, self._create_and_start(container, full_share))
+        launch = _spawn(self._launches, self._create_and_start(container, spec, full_share))
         try:
             await asyncio.shield(launch)
         except asyncio.CancelledError:
@@ -135,17 +135,18 @@ class DockerBackend:
             raise
         return container
 
-    async def _create_and_start(self, container: Container, full_share: bool) -> None:
+    async def _create_and_start(self, container: Container, spec: Spec, full_share: bool) -> None:
+        policy.require_image(spec, self._image.id)
         config = restrictions.container_config(
-            self._spec, self._host, self._image, self._owner, apparmor=self._apparmor
+            spec, self._host, self._image, self._owner, apparmor=self._apparmor
         )
         if full_share and "CpuShares" in config["HostConfig"]:
             config["HostConfig"]["CpuShares"] = policy.FULL_SHARES
         if self._host.podman:
-            config = podman.adapt(config, self._spec)
+            config = podman.adapt(config, spec)
         try:
             warnings = await container.create(config)
-            restrictions.require(restrictions.dropped_restrictions(warnings), self._spec)
+            restrictions.require(restrictions.dropped_restrictions(warnings), spec)
             await container.start()
         except EngineLost:
             # The caller has waited long enough; the request is there for when the daemon wakes.
@@ -166,10 +167,10 @@ class DockerBackend:
             raise policy.image_on_its_way(self._image.name)
         self._image = restoring.result()
 
-    def _explain(self, refusal: EngineError) -> BackendError:
+    def _explain(self, refusal: EngineError, spec: Spec) -> BackendError:
         reason = refusal.reason
         if _NO_PROGRAM.search(reason):
-            return policy.no_program(self._image.name, self._spec)
+            return policy.no_program(self._image.name, spec)
         fix = "Check the pool's settings, and the daemon's log."
         if self._apparmor and _NO_PROFILE.search(reason):
             fix = f"Load the AppArmor profile {APPARMOR_NAME} again."

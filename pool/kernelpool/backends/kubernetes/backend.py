@@ -72,7 +72,7 @@ class KubernetesBackend:
         cpus = max(_CPUS, math.ceil(2 * spec.limits.cpus))
         return Engine("kubernetes", memory, cpus, remote=True, facts=facts)
 
-    async def start(self, *, full_share: bool = False) -> Sandbox:
+    async def start(self, *, full_share: bool = False, spec: Spec | None = None) -> Sandbox:
         pod = await self._launch("sandbox", restrictions.confinement(self._spec))
         try:
             gaps = restrictions.reported_gaps(await pod.answer())

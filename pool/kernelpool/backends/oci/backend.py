@@ -53,20 +53,20 @@ class OciBackend:
             "runtime": f"{runtime.kind} (gVisor)" if runtime.gvisor else runtime.kind,
             "image": self._root.name,
         }
-        return Engine("oci", host.memory, host.cpus, False, facts)
+        return Engine("oci", host.memory, host.cpus, False, facts, self._root.id, runtime.gvisor)
 
-    async def start(self, *, full_share: bool = False) -> Sandbox:
+    async def start(self, *, full_share: bool = False, spec: Spec | None = None) -> Sandbox:
         if os.getpid() != self._pid:
             raise BackendError("This pool belongs to the parent process. Open a new one here.")
-        root = self._root.path
+        root, spec = self._root.path, spec or self._spec
         try:
             try:
-                return await self._launch(full_share)
+                return await self._launch(spec, full_share)
             except RuntimeFailed:
                 if await in_thread(root.is_dir):
                     raise
             await self._restore_root()
-            return await self._launch(full_share)
+            return await self._launch(spec, full_share)
         except RuntimeFailed as failure:
             raise self._explain(failure) from None
 
@@ -103,7 +103,7 @@ class OciBackend:
         # By trial: only root can list the loaded profiles.
         self._apparmor = True
         try:
-            trial = await self._launch()
+            trial = await self._launch(self._spec)
         except RuntimeFailed as failure:
             if not re.search(policy.NO_PROFILE, str(failure)):
                 raise self._explain(failure) from None
@@ -112,8 +112,9 @@ class OciBackend:
         await self._remove(trial)
         return APPARMOR_NAME
 
-    async def _launch(self, full_share: bool = False) -> OciSandbox:
-        spec, host, name = self._spec, self._host, state.new_name()
+    async def _launch(self, spec: Spec, full_share: bool = False) -> OciSandbox:
+        policy.require_image(spec, self._root.id)
+        host, name = self._host, state.new_name()
         try:
             plan = await in_thread(
                 lambda: plans.for_sandbox(name, spec, host, self._root, apparmor=self._apparmor)

@@ -27,7 +27,8 @@ def provide_root(host: Host, image: str | None) -> Root:
         return _root(image, _checked_folder(image))
     name = image or folders.build(runner(host))
     if path := folders.find(name):
-        return _root(name, path)
+        status = path.stat()  # a tag can be built again, with other files
+        return _root(name, path, f"{path} {status.st_ino} {status.st_mtime_ns}")
     raise BackendError(
         f"The embedded backend has no image {name!r}, and pulls none. Give a tag from "
         "`kernelpool image build --backend oci`, or the path of a folder with a root filesystem "
@@ -83,11 +84,11 @@ def _checked_folder(image: str) -> Path:
     return Path(folder)
 
 
-def _root(name: str, path: Path) -> Root:
+def _root(name: str, path: Path, id: str = "") -> Root:
     # A folder has no settings of its own, so it gets those of the recipe that fit it.
     fitting = {
         key: value
         for key, value in recipe.load().environment.items()
         if not value.startswith("/") or os.path.lexists(path / value[1:])
     }
-    return Root(name, path, {"PATH": _PATH, **fitting})
+    return Root(name, path, {"PATH": _PATH, **fitting}, id)

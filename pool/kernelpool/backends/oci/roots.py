@@ -22,6 +22,7 @@ class Root:
     name: str
     path: Path
     environment: Mapping[str, str]
+    id: str = ""  # of one that we built, and which therefore never changes
 
     def layout(self, targets: Iterable[str]) -> tuple[dict[str, Any], list[Mount], dict[str, str]]:
         """config.json's root, the mounts that come first, and the links that the shim makes.

@@ -1,0 +1,49 @@
+"""What must differ between copies: random state, keys and names.
+
+OpenSSL, tempfile and Arrow reseed when the pid changes. It always has: the template is PID 1, and
+no kernel is.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import random
+import socket
+import sys
+import threading
+from typing import Any
+
+
+def _generators() -> list[Any]:
+    """Every generator of Python's or numpy's, whichever module holds it."""
+    kinds: tuple[type, ...] = (random.Random,)
+    if numpy_random := sys.modules.get("numpy.random"):
+        kinds += (numpy_random.BitGenerator,)
+    gc.unfreeze()
+    gc.collect()
+    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    gc.freeze()
+    return [each for each in found if not isinstance(each, random.SystemRandom)]
+
+
+class Identity:
+    def __init__(self) -> None:
+        self._generators = _generators()
+        self._names_host = os.environ.get("HOSTNAME") == socket.gethostname()
+
+    def renew(self) -> None:
+        for generator in self._generators:
+            if isinstance(generator, random.Random):
+                generator.seed()
+            else:
+                generator.state = type(generator)().state
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()  # which also drops a normal variate that it may have kept
+        if process := sys.modules.get("multiprocessing.process"):
+            process.current_process().authkey = os.urandom(32)
+        if platform := sys.modules.get("platform"):
+            vars(platform)["_uname_cache"] = None
+        if self._names_host:
+            os.environ["HOSTNAME"] = socket.gethostname()
+        vars(threading.main_thread())["_native_id"] = threading.get_native_id()

@@ -1,0 +1,102 @@
+"""Starts a pool's sandboxes: from the snapshot where it can, and otherwise in the normal way."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+
+from ..backends.base import Backend, Engine, ImageChanged
+from ..config import Settings
+from ..errors import BackendError
+from ..kernel import Kernel, launch
+from ..spec import Spec
+from ..tasks import in_thread, log
+from . import cache, making
+from .cache import Snapshot
+from .recipe import NoSnapshot, Recipe, SnapshotFailed, check_fit, recipe_for
+
+MOST_FAILURES = 3  # in a row, of copies where a normal start then worked
+
+
+class Starter:
+    def __init__(self, backend: Backend, engine: Engine, spec: Spec, settings: Settings) -> None:
+        self.status = "on"  # or "off: " and the reason
+        self._backend, self._engine, self._spec, self._settings = backend, engine, spec, settings
+        self._snapshot: Snapshot | None = None
+        self._has_worked = False
+        self._failures = 0
+
+    async def open(self) -> None:
+        """Find the snapshot, or make it. Only with snapshot=True is it an error to have none."""
+        try:
+            try:
+                recipe = recipe_for(self._settings, self._spec, self._engine)
+                self._snapshot = await self._provide(recipe)
+            except (OSError, BackendError) as error:
+                raise SnapshotFailed(f"it could not be made ({error})") from error
+            check_fit(self._snapshot.contents, self._settings, self._spec)
+        except NoSnapshot as reason:
+            self._turn_off(reason)
+
+    async def start(self, needed: asyncio.Event) -> Kernel:
+        """A kernel that is ready for a lease. Failing or cancelled, this leaves no sandbox."""
+        failure = None
+        if snapshot := self._snapshot:
+            try:
+                return await self._start_copy(snapshot, needed)
+            except launch.CopyFailed as error:
+                failure = error
+        sandbox = await self._backend.start(full_share=needed.is_set())
+        kernel = await launch.start_kernel(sandbox, self._settings, self._engine.remote, needed)
+        if failure and self._snapshot:
+            self._failures += 1
+            if self._failures >= MOST_FAILURES:
+                if not failure.__cause__:  # the engine started it, so the fault is the file's
+                    self._snapshot.distrust()
+                self.close()
+                self._report(SnapshotFailed(str(failure)))
+        return kernel
+
+    def close(self) -> None:
+        if self._snapshot:
+            self._snapshot.close()
+        self._snapshot = None
+
+    async def _provide(self, recipe: Recipe) -> Snapshot:
+        async with cache.entry(recipe.key) as entry:
+            if found := entry.find():
+                return found
+            log.info("Making a startup snapshot, once for these settings and this boot")
+            await in_thread(cache.prune)
+            return await making.make(entry, recipe, self._backend, self._spec, self._settings)
+
+    async def _start_copy(self, snapshot: Snapshot, needed: asyncio.Event) -> Kernel:
+        spec = making.copy_spec(self._spec, snapshot.path, self._engine.image_id)
+        try:
+            if not snapshot.is_intact():
+                raise BackendError(f"{snapshot.path} was removed or changed")
+            sandbox = await self._backend.start(full_share=needed.is_set(), spec=spec)
+        except BackendError as error:
+            if isinstance(error, ImageChanged) or not snapshot.is_intact():
+                self._failures = MOST_FAILURES
+            elif self._has_worked:
+                raise  # the engine's own trouble, which a second start would only wait for again
+            raise launch.CopyFailed(str(error)) from error
+        loaded = snapshot.contents.modules
+        kernel = await launch.start_kernel(sandbox, self._settings, False, needed, loaded)
+        self._has_worked, self._failures = True, 0
+        return kernel
+
+    def _turn_off(self, reason: NoSnapshot) -> None:
+        self.close()
+        if self._settings.snapshot is True:
+            raise BackendError(
+                f"The pool cannot use a startup snapshot: {reason}. "
+                "With snapshot='auto' it starts its sandboxes without one."
+            )
+        self._report(reason)
+
+    def _report(self, reason: NoSnapshot) -> None:
+        self.status = f"off: {reason}"
+        level = logging.WARNING if isinstance(reason, SnapshotFailed) else logging.INFO
+        log.log(level, "Sandboxes start without a snapshot: %s", reason)
