@@ -1,4 +1,4 @@
-"""Turns a base into the sandbox image. The Dockerfile runs this once, as root, with no network."""
+"""Turns a base into the sandbox image. It runs once, as root, with no network."""
 
 from __future__ import annotations
 
@@ -10,30 +10,63 @@ import os
 import pwd
 import py_compile
 import re
+import runpy
 import shutil
 import site
 import stat
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 RECIPE = Path(__file__).parent
 UID = 10001
 HOME = Path("/home/sandbox")
 NETWORK_TOOLS = {"curl", "wget", "nc", "ncat", "netcat", "nc.openbsd", "nc.traditional"}
+# Over a third of all the files: test suites, and type stubs of packages that the image lacks.
+# And one font, whose licence is the GPL.
+LEFT_OUT = re.compile(
+    r"(matplotlib|networkx|pandas|pyarrow|scipy|sklearn|statsmodels|sympy)/(.+/)?tests/"
+    r"|jedi/third_party/(typeshed/stubs|django-stubs)/"
+    r"|reportlab/fonts/DarkGarden"
+)
+# What Python 3.13 does by itself. The guest sets the environment variable from `cpus`.
+CPU_COUNT_HOOK = (
+    "import os; count = os.environ.get('PYTHON_CPU_COUNT', ''); "
+    "count.isdecimal() and setattr(os, 'cpu_count', int(count).__int__)\n"
+)
+
+FONTS = Path("/usr/share/fonts")
+FONT_PACKAGES = ("noto_cjk_sans_otc", "fontpkg_noto_sans_thai", "fontpkg_noto_sans_devanagari")
 CJK_FONT = "Noto Sans CJK JP"
 # Models ask for these by habit, and matplotlib logs a line for each text that misses its font.
-CJK_ALIASES = {
+FAMILY_ALIASES = {
     "Noto Sans CJK SC": ("SimHei", "Microsoft YaHei", "PingFang SC", "WenQuanYi Micro Hei"),
     "Noto Sans CJK TC": ("Microsoft JhengHei",),
     "Noto Sans CJK JP": ("IPAexGothic", "Meiryo", "MS Gothic", "Yu Gothic"),
     "Noto Sans CJK KR": ("Malgun Gothic", "NanumGothic"),
+    "Noto Sans Thai": (),
+    "Noto Sans Devanagari": (),
+    "DejaVu Sans": ("Arial", "Calibri", "Helvetica", "Liberation Sans", "Segoe UI", "Verdana"),
+    "DejaVu Sans Mono": ("Consolas", "Courier New", "Liberation Mono"),
+    "STIXGeneral": ("Georgia", "Liberation Serif", "Times New Roman"),
+}
+# Pillow asks by a file's name, and reportlab by its path on Debian.
+FILE_ALIASES = {
+    "DejaVuSans.ttf": "arial Arial calibri Helvetica verdana liberation/LiberationSans-Regular",
+    "DejaVuSans-Bold.ttf": "arialbd Arial-Bold calibrib liberation/LiberationSans-Bold",
+    "DejaVuSans-Oblique.ttf": "ariali liberation/LiberationSans-Italic",
+    "DejaVuSansMono.ttf": "consola cour liberation/LiberationMono-Regular",
+    "DejaVuSerif.ttf": "georgia times liberation/LiberationSerif-Regular",
+    "DejaVuSerif-Bold.ttf": "timesbd liberation/LiberationSerif-Bold",
 }
 
 
 def install_wheels() -> None:
     wheels = sorted((RECIPE / "wheels").glob("*.whl"))
+    for wheel in wheels:
+        trim(wheel)
     # The base may have no pip, and pip can run from its own wheel.
     pip = next(wheel for wheel in wheels if wheel.name.startswith("pip-")) / "pip"
     options = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir"]
@@ -52,6 +85,27 @@ def install_wheels() -> None:
         site.addsitedir(sysconfig.get_path(name))
     importlib.invalidate_caches()
 
+    # pip marks each wheel that it is given as requested. `describe()` wants the user's own.
+    added = [path.read_text(encoding="utf-8") for path in RECIPE.glob("added.txt")]
+    unmarked = {project(wheel.name) for wheel in wheels} - set("".join(added).split())
+    for name in ("purelib", "platlib"):
+        for mark in Path(sysconfig.get_path(name)).glob("*.dist-info/REQUESTED"):
+            if project(mark.parent.name) in unmarked:
+                mark.unlink()
+
+
+def project(file_name: str) -> str:
+    return re.sub(r"[_.]+", "_", file_name.partition("-")[0]).lower()
+
+
+def trim(wheel: Path) -> None:
+    """Take LEFT_OUT off the wheel's index, so that pip never unpacks it."""
+    with zipfile.ZipFile(wheel, "a") as archive:
+        kept = [entry for entry in archive.filelist if not LEFT_OUT.match(entry.filename)]
+        if len(kept) < len(archive.filelist):
+            archive.filelist = kept
+            archive.comment = b""  # a change that makes it write the index again
+
 
 def add_user() -> None:
     if UID not in {entry.pw_uid for entry in pwd.getpwall()}:
@@ -61,8 +115,9 @@ def add_user() -> None:
         folder.mkdir(parents=True, exist_ok=True)
     os.chown("/workspace", UID, UID)
     os.chmod("/tmp", 0o1777)
-    # Code written for E2B looks for its files there.
-    link(Path("/home/user"), Path("/workspace"))
+    # Code written for E2B, or for a hosted interpreter, looks for its files there.
+    for alias in ("/home/user", "/mnt/data"):
+        link(Path(alias), Path("/workspace"))
 
 
 def link_what_the_base_lacks() -> None:
@@ -74,12 +129,51 @@ def link_what_the_base_lacks() -> None:
             link(Path("/usr/local/bin", script.name), script)
     if certifi := package_folder("certifi"):
         link(Path(os.environ["SSL_CERT_FILE"]), certifi / "cacert.pem")
+    if sys.version_info < (3, 13):
+        append(Path(sysconfig.get_path("purelib"), "cpu_count.pth"), CPU_COUNT_HOOK)
+
+
+def add_commands() -> None:
+    source, program = RECIPE / "commands.py", Path("/usr/local/libexec/kernelpool-commands")
+    program.parent.mkdir(parents=True, exist_ok=True)
+    program.write_bytes(f"#!{sys.executable} -I\n".encode() + source.read_bytes())
+    program.chmod(0o755)
+    for name in runpy.run_path(str(source))["COMMANDS"]:
+        if name == "file" and not (package_folder("chardet") and package_folder("filetype")):
+            continue
+        if name == "free" or not shutil.which(name):
+            link(Path("/usr/local/bin", name), program)
+
+
+def replace_time_zones() -> None:
+    """Arrow and the C library look only here, and Debian 13 has no US/Eastern and the like."""
+    zones = Path("/usr/share/zoneinfo")
     if tzdata := package_folder("tzdata"):
-        # Arrow and the C library look only here.
-        link(Path("/usr/share/zoneinfo"), tzdata / "zoneinfo")
-    if fonts := package_folder("noto_cjk_sans_otc"):
-        for font in fonts.glob("*.ttc"):
-            link(Path("/usr/share/fonts/noto-cjk", font.name), font)
+        if zones.is_dir() and not zones.is_symlink():
+            shutil.rmtree(zones)
+        link(zones, tzdata / "zoneinfo")
+
+
+def link_fonts() -> None:
+    for folder in filter(None, map(package_folder, FONT_PACKAGES)):
+        for font in folder.rglob("*.tt[cf]"):
+            # A variable font has its axes in its name: NotoSansThai[wdth,wght].ttf.
+            name = re.sub(r"\[.*\]", "-Regular", font.name)
+            link(
+                FONTS / ("opentype" if font.suffix == ".ttc" else "truetype") / "noto" / name, font
+            )
+
+
+def link_usual_font_names() -> None:
+    """After the font cache is made, which would list each of these again."""
+    if matplotlib := package_folder("matplotlib"):
+        for font in matplotlib.glob("mpl-data/fonts/ttf/DejaVu*.ttf"):
+            link(FONTS / "truetype/dejavu" / font.name, font)
+            for alias in FILE_ALIASES.get(font.name, "").split():
+                link(FONTS / "truetype" / f"{alias}.ttf", font)
+    for font in FONTS.glob("opentype/noto/NotoSansCJK*.ttc"):
+        for alias in ("simhei.ttf", "SimHei.ttf", "msyh.ttc", "simsun.ttc", "malgun.ttf"):
+            link(FONTS / "truetype" / alias, font)
 
 
 def set_up_matplotlib() -> None:
@@ -88,7 +182,6 @@ def set_up_matplotlib() -> None:
     matplotlib = package_folder("matplotlib")
     if matplotlib is None:
         return
-    shutil.copyfile(RECIPE / "matplotlibrc", settings / "matplotlibrc")
     source = matplotlib / "font_manager.py"
     fallback = (RECIPE / "font_fallback.txt").read_text(encoding="utf-8")
     if fallback not in source.read_text(encoding="utf-8"):
@@ -97,13 +190,20 @@ def set_up_matplotlib() -> None:
     # The import writes the font cache.
     module = importlib.import_module("matplotlib.font_manager")
     fonts = module.fontManager.ttflist
-    faces = {font.name: font for font in fonts if font.name.startswith("Noto Sans CJK")}
-    for family, aliases in CJK_ALIASES.items():
-        # Before 3.11, matplotlib sees only the first face of a collection.
-        face = faces.get(family, faces[CJK_FONT])
-        for name in (family, *aliases):
-            # There is one weight; listed as bold too, it keeps bold titles from logging a miss.
-            wanted = (dataclasses.replace(face, name=name, weight=weight) for weight in (400, 700))
+    first_cjk = [font for font in fonts if font.name == CJK_FONT]
+    if first_cjk:
+        shutil.copyfile(RECIPE / "matplotlibrc", settings / "matplotlibrc")
+    for family, aliases in FAMILY_ALIASES.items():
+        faces = [font for font in fonts if font.name == family]
+        if "CJK" in family:
+            # Before 3.11, matplotlib sees only the first face of a collection.
+            faces = faces or first_cjk
+        if len(faces) == 1:
+            # Listed as bold too, its one weight keeps bold titles from logging a miss.
+            faces = [dataclasses.replace(faces[0], weight=weight) for weight in (400, 700)]
+        listed = {font.name for font in fonts} - {family}
+        for name in sorted({family, *aliases} - listed):
+            wanted = (dataclasses.replace(face, name=name) for face in faces)
             fonts.extend(font for font in wanted if font not in fonts)
     for cache in settings.glob("fontlist-*.json"):
         module.json_dump(module.fontManager, cache)
@@ -160,8 +260,14 @@ def append(path: str | Path, text: str) -> None:
 def main() -> None:
     os.umask(0o022)
     steps = {
-        "Installing the packages": (install_wheels, add_user, link_what_the_base_lacks),
-        "Making the font cache": (set_up_matplotlib,),
+        "Installing the packages": (
+            install_wheels,
+            add_user,
+            link_what_the_base_lacks,
+            add_commands,
+            replace_time_zones,
+        ),
+        "Making the font cache": (link_fonts, set_up_matplotlib, link_usual_font_names),
         "Compiling bytecode": (compile_bytecode,),
         "Saving the image": (harden,),
     }
@@ -170,7 +276,8 @@ def main() -> None:
         print(f"==> {title}", flush=True)
         for function in functions:
             function()
-    shutil.rmtree(RECIPE)
+    if not RECIPE.is_mount():
+        shutil.rmtree(RECIPE)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from .limits import MAX_FILES, MIB, Limits
 
 UID = 10001
 WORKSPACE = "/workspace"
+WORKSPACE_ALIAS = "/mnt/data"  # as hosted interpreters have it; the default image links it
 PACKAGES = "/packages"
 # Under a tmpfs of the runtime's, so that no image needs a mount point for it.
 SNAPSHOT = "/dev/kernelpool-snapshot"
@@ -50,13 +51,16 @@ class Spec:
     def tmpfs(self) -> tuple[Tmpfs, ...]:
         # Inodes are charged to the memory limit but not to the size, so they need their own cap.
         inodes = MAX_FILES + 1
-        folders = (
+        folders: tuple[Tmpfs, ...] = (
             Tmpfs(WORKSPACE, self.limits.workspace, inodes, executable=True),
             Tmpfs("/tmp", self.limits.tmp, inodes, executable=False),
             Tmpfs("/dev/shm", min(self.limits.memory // 16, 64 * MIB), 1024, executable=False),
         )
+        if any(f"{target}/".startswith(f"{WORKSPACE_ALIAS}/") for target in self.mounts.values()):
+            # It hides the image's link, through which the mount would land on the workspace.
+            folders += (Tmpfs("/mnt", MIB, 1024, executable=False),)
         if not self.packages:
             return folders
-        room = self.limits.memory * 7 // 8 - sum(folder.size for folder in folders)
+        room = self.limits.memory * 7 // 8 - sum(folder.size for folder in folders[:3])
         size = min(self.limits.memory // 4, room)
         return (*folders, Tmpfs(PACKAGES, size, 3 * inodes, executable=True))

@@ -103,7 +103,10 @@ def tiny(
     """The real recipe, with pins of nothing but pip and alpha 1.0."""
     index.add("alpha", "1.0")
     files = dict(recipe.load().files)
-    files["requirements.txt"] = f"{index.add_pip()}\nalpha==1.0\n".encode()
+    files["minimal.txt"] = f"{index.add_pip()}\n".encode()
+    files["requirements.txt"] = files["minimal.txt"] + b"alpha==1.0\n"
+    # Compiling the standard library would be most of the build.
+    files["install.py"] = files["install.py"].replace(b"(compile_bytecode,)", b"()")
     files["Dockerfile"] = files["Dockerfile"].replace(
         b"FROM ${BASE}\n", f"FROM ${{BASE}}\nLABEL {label}=1\n".encode()
     )

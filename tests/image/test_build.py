@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tarfile
 import uuid
+import zipfile
+from pathlib import Path
 
 import docker
 import pytest
@@ -150,6 +152,40 @@ def test_a_custom_image_adds_packages_overrides_pins_and_is_reused(
     assert "Installing" not in capfd.readouterr().err
     assert engine.image_id(client, again) == engine.image_id(client, name)
     assert again != tiny.tag(hostbase.identity())
+
+
+def test_a_minimal_image_has_only_what_was_added_and_no_layer_holds_a_wheel(
+    client, tiny, index, run_in
+):
+    with zipfile.ZipFile(index.add("beta", "1.0"), "a") as wheel:
+        wheel.comment = b"only in the wheel"
+    tag = build_image(client, packages=["beta"], minimal=True)
+
+    code = "import beta, importlib.util; print(importlib.util.find_spec('alpha'))"
+    assert run_in(tag, code).stdout == "None\n"
+    saved = b"".join(client.get_image(tag))
+    assert b"Name: beta" in saved
+    assert b"only in the wheel" not in saved
+
+
+def test_a_base_gets_the_commands_and_the_time_zones_that_it_lacks(
+    client, tiny, index, label, tmp_path, run_in
+):
+    """As Debian 13's slim image, which has time zones but not their older names."""
+    hostbase.write(whole := tmp_path / "whole.tar")
+    with tarfile.open(whole) as source, tarfile.open(tmp_path / "slim.tar", "w") as slim:
+        for entry in source:
+            if entry.name.rpartition("/")[2] not in ("unzip", "xz", "bzip2"):
+                slim.addfile(entry, source.extractfile(entry) if entry.isfile() else None)
+        slim.addfile(tarfile.TarInfo("usr/share/zoneinfo/Etc/UTC"))
+    with zipfile.ZipFile(index.add("zones", "1.0"), "a") as wheel:
+        wheel.writestr("tzdata/__init__.py", "")
+        wheel.writestr("tzdata/zoneinfo/US/Eastern", "five hours behind")
+    tag = build_image(client, packages=["zones"], base=import_base(client, label, Path(slim.name)))
+
+    line = """cd /tmp; xz < /usr/share/zoneinfo/US/Eastern | bzip2 > z.xz.bz2; zip -q a z.xz.bz2
+unzip -q a.zip -d out; bzip2 -d out/z.xz.bz2; xz -dc out/z.xz"""
+    assert run_in(tag, f"import os; os.system({line!r})").stdout == "five hours behind"
 
 
 def test_a_failed_build_gives_the_cause_and_leaves_no_image(

@@ -73,15 +73,24 @@ def test_debugpy_is_left_out_unless_it_is_named(index, fetch, packages, kept):
 
 
 def test_a_conflict_names_both_sides_and_the_fix_works(index, fetch):
-    index.add("alpha", "1.0")
-    index.add("alpha", "2.0")
-    index.add("beta", "1.0", ["alpha>=2"])
+    index.add("numpy", "1.0")
+    index.add("numpy", "2.0")
+    index.add("beta", "1.0", ["numpy>=2"])
     with pytest.raises(ValueError, match="--with NAME") as caught:
-        fetch("alpha==1.0", ["beta"])
-    assert "kernelpool pins alpha==1.0" in str(caught.value)
-    assert "beta 1.0 depends on alpha>=2" in str(caught.value)
+        fetch("numpy==1.0", ["beta"])
+    assert "kernelpool pins numpy==1.0" in str(caught.value)
+    assert "beta 1.0 depends on numpy>=2" in str(caught.value)
     assert "\n" not in str(caught.value)
-    assert fetch("alpha==1.0", ["beta", "Alpha"]) == ["alpha-2.0", "beta-1.0"]
+    assert fetch("numpy==1.0", ["beta", "NumPy"]) == ["beta-1.0", "numpy-2.0"]
+
+
+def test_only_the_pins_that_conflict_are_lifted(index, fetch):
+    for name in ("alpha", "gamma", "delta"):
+        index.add(name, "1.0")
+        index.add(name, "2.0")
+    index.add("beta", "1.0", ["alpha>=2", "gamma>=2"])
+    found = fetch("alpha==1.0\ngamma==1.0\ndelta==1.0", ["beta"])
+    assert found == ["alpha-2.0", "beta-1.0", "delta-1.0", "gamma-2.0"]
 
 
 def test_a_constraint_overrides_a_pin_and_adds_nothing(index, fetch, tmp_path):
@@ -136,6 +145,13 @@ def test_each_python_gets_one_exact_pin_of_each_package(python):
     assert len(names) == len(set(names))
     assert {"ipykernel", "numpy", "pandas", "pip"} <= set(names)
     assert all([each.operator for each in pin.specifier] == ["=="] for pin in pins)
+
+
+def test_the_minimal_pins_are_among_the_default_ones():
+    files = recipe.load()
+    minimal = {(pin.name, pin.specifier) for pin in parse_pins(files.minimal().pins)}
+    assert minimal < {(pin.name, pin.specifier) for pin in parse_pins(files.pins)}
+    assert {name for name, _ in minimal} & {"ipykernel", "numpy"} == {"ipykernel"}
 
 
 def test_a_base_with_an_old_python_is_refused():

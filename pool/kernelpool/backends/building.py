@@ -20,12 +20,18 @@ def build_for(
     requirements: Sequence[Path],
     base: str | None,
     tag: str | None,
+    minimal: bool = False,
 ) -> str:
     # A cluster builds nothing: its images are built here, and pushed.
     if endpoint := asyncio.run(_engine("docker" if backend == "kubernetes" else backend)):
         with connect(endpoint) as client:
             return build_image(
-                client, packages=packages, requirements=requirements, base=base, tag=tag
+                client,
+                packages=packages,
+                requirements=requirements,
+                base=base,
+                tag=tag,
+                minimal=minimal,
             )
 
     from ..image import folders
@@ -33,7 +39,9 @@ def build_for(
     from .oci.images import runner
 
     run = runner(Host.detect(None))
-    return folders.build(run, packages=packages, requirements=requirements, base=base, tag=tag)
+    return folders.build(
+        run, packages=packages, requirements=requirements, base=base, tag=tag, minimal=minimal
+    )
 
 
 async def _engine(name: str) -> Endpoint | None:

@@ -32,6 +32,9 @@ def build(
     tag: Annotated[
         str | None, typer.Option("--tag", metavar="NAME", help="A name of your own for the image.")
     ] = None,
+    minimal: Annotated[
+        bool, typer.Option("--minimal", help="The kernel alone, as a base for --with.")
+    ] = False,
     push: Annotated[
         bool, typer.Option("--push", help="Push it to the registry that --tag names.")
     ] = False,
@@ -53,10 +56,11 @@ def build(
         requirements=requirements or (),
         base=base,
         tag=tag,
+        minimal=minimal,
     )
     if push:
         with connect() as client:
             built = push_image(client, built)
     print(built, flush=True)
-    if packages or requirements or base:
+    if packages or requirements or base or minimal:
         say(f'Use it with --image {built}, or Pool(image="{built}").')

@@ -62,16 +62,18 @@ def build_image(
     requirements: Sequence[Path] = (),
     base: str | None = None,
     tag: str | None = None,
+    minimal: bool = False,
 ) -> str:
     """Build the default image plus `packages` and the files in `requirements`; return its tag.
 
     A package that is named replaces our pin of it. `base` is an image or "host". An image of
-    the same wheels on the same base is reused.
+    the same wheels on the same base is reused. `minimal` starts from the kernel alone.
     """
     from .requirements import gather
 
     check_tag(tag)
-    files, name, wanted = recipe.load(), base_name(base), gather(packages, requirements)
+    files = recipe.load().minimal() if minimal else recipe.load()
+    name, wanted = base_name(base), gather(packages, requirements)
     with _building(files, name) as (display, scratch):
         custom = wanted if wanted.packages or wanted.constraints else None
         built = _build(client, files, name, custom, display, scratch)
@@ -128,7 +130,7 @@ def _building(files: recipe.Recipe, name: str | None) -> Iterator[tuple[Display,
     except OSError as error:
         raise BackendError(
             f"Could not gather the image's files: {error}. The build needs to read the "
-            "interpreter's files, and 500 MB in the temporary folder (TMPDIR)."
+            "interpreter's files, and 1 GB in the temporary folder (TMPDIR)."
         ) from error
     finally:
         display.close(succeeded)
@@ -157,6 +159,7 @@ def _build(
         fetched = wheels.fetch(files.pins, wanted, target, scratch / "wheels", display.detail)
         if custom is not None:
             # "polars" means another wheel next month, so the tag follows the wheels.
+            files = files.adding(package.name for package in custom.packages)
             tag = files.tag(base.identity, *map(wheels.digest, fetched))
             if engine.image_id(client, tag):
                 display.close(succeeded=True)
@@ -166,8 +169,7 @@ def _build(
         display.step("Sending the wheels to the engine")
         context = scratch / "context.tar"
         files.write_context(fetched, context)
-        arguments = {"BASE": image, "PYTHON": target.executable}
-        engine.build(client, context, arguments, tag, display.step)
+        engine.build(client, image, target.executable, files, context, tag, display.step)
     display.close(succeeded=True)
     display.say(f"Built {tag} in {display.seconds:.0f} s.")
     return tag

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import docker
 import docker.errors
@@ -19,7 +17,7 @@ import urllib3
 
 from ..errors import BackendError
 from ..text import one_line
-from .recipe import STEP_MARK
+from .recipe import STEP_MARK, Recipe, install_command
 from .target import PROBE, Target
 
 FAULTS = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
@@ -112,46 +110,74 @@ def probe(client: docker.APIClient, image: str, name: str) -> Target:
 
 def build(
     client: docker.APIClient,
+    base: str,
+    python: str,
+    recipe: Recipe,
     context: Path,
-    arguments: dict[str, str],
     tag: str,
     on_step: Callable[[str], None],
 ) -> None:
-    recent: deque[str] = deque(maxlen=3)
-    layers: list[str] = []
-    try:
-        with _translated("build the image"), context.open("rb") as file:
-            for line in _lines(
-                client.build(
-                    fileobj=file,
-                    custom_context=True,
-                    tag=tag,
-                    buildargs=arguments,
-                    network_mode="none",
-                    # Layers that no other build shares can be removed if this one fails.
-                    nocache=True,
-                    rm=True,
-                    forcerm=True,
-                    use_config_proxy=False,
-                    decode=True,
-                )
-            ):
-                if layer := re.fullmatch(r"---> ([0-9a-f]{12})", line):
-                    layers.append(layer[1])
-                elif line.startswith(STEP_MARK):
-                    on_step(line.removeprefix(STEP_MARK))
-                elif not line.startswith(("--->", "Step ", "Removing intermediate")):
-                    recent.append(line)
-    except BaseException as error:
-        # The first is the base, which is not ours to remove.
-        for each in reversed(layers[1:]):
-            discard(client, each)
-        if isinstance(error, _BuildFailed):
+    """Do what the Dockerfile says. The engine's own builder would keep the wheels in a layer."""
+    with (
+        _translated("build the image"),
+        _without_timeout(client),
+        _idle_container(client, base, python, recipe) as container,
+    ):
+        with context.open("rb") as file:
+            client.put_archive(container, "/", file)
+        process = client.exec_create(container, install_command(python))["Id"]
+        recent: deque[str] = deque(maxlen=3)
+        for line in _lines(client.exec_start(process, stream=True)):
+            if line.startswith(STEP_MARK):
+                on_step(line.removeprefix(STEP_MARK))
+            elif line:
+                recent.append(line)
+        if (status := client.exec_inspect(process)["ExitCode"]) != 0:
             raise BackendError(
-                f"The image did not build: {' '.join([*recent, f'({error})'])}. Check the engine's "
-                "free space (`docker system df`), and any base or packages that you chose."
-            ) from None
-        raise
+                f"The image did not build: {' '.join([*recent, f'(exit code {status})'])}. Check "
+                "the engine's free space (`docker system df`), and any base or packages that you "
+                "chose."
+            )
+        repository, version = docker.utils.parse_repository_tag(tag)
+        client.commit(container, repository, version, pause=False, changes=recipe.settings)
+
+
+@contextmanager
+def _idle_container(
+    client: docker.APIClient, base: str, python: str, recipe: Recipe
+) -> Iterator[str]:
+    """It waits for the end of its input, so the engine removes it even if this process dies."""
+    container = client.create_container(
+        base,
+        entrypoint=[""],
+        command=[python, "-I", "-S", "-B", "-c", "import os; os.read(0, 1)"],
+        user="0:0",
+        environment=recipe.environment,
+        labels=recipe.labels,
+        stdin_open=True,
+        use_config_proxy=False,
+        host_config=client.create_host_config(network_mode="none", auto_remove=True),
+    )["Id"]
+    try:
+        with closing(client.attach_socket(container, {"stdin": 1, "stream": 1})):
+            client.start(container)
+            yield container
+    finally:
+        # The engine may be removing it already.
+        with suppress(*FAULTS):
+            client.remove_container(container, force=True, v=True)
+        with suppress(*FAULTS):
+            client.wait(container, timeout=_PROBE_SECONDS, condition="removed")
+
+
+@contextmanager
+def _without_timeout(client: docker.APIClient) -> Iterator[None]:
+    """The engine is silent while it saves a gigabyte."""
+    timeout, client.timeout = client.timeout, None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        client.timeout = timeout
 
 
 def add_tag(client: docker.APIClient, image: str, tag: str) -> None:
@@ -166,21 +192,15 @@ def discard(client: docker.APIClient, image: str) -> None:
         client.remove_image(image, noprune=True)
 
 
-class _BuildFailed(Exception):
-    pass
-
-
 def _inspect(client: docker.APIClient, name: str) -> str:
     return str(client.inspect_image(name)["Id"])  # type: ignore[no-untyped-call]
 
 
-def _lines(events: Iterator[dict[str, Any]]) -> Iterator[str]:
-    for event in events:
-        if "error" in event:
-            raise _BuildFailed(_one_line(event["error"]))
-        for line in event.get("stream", "").splitlines():
-            if line := re.sub(r"\x1b\[[\d;]*m", "", line).strip():
-                yield line
+def _lines(chunks: Iterable[bytes]) -> Iterator[str]:
+    partial = b""
+    for chunk in chunks:
+        *lines, partial = (partial + chunk).split(b"\n")
+        yield from (line.decode(errors="replace").strip() for line in lines)
 
 
 @contextmanager

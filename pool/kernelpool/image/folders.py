@@ -44,11 +44,12 @@ def build(
     requirements: Sequence[Path] = (),
     base: str | None = None,
     tag: str | None = None,
+    minimal: bool = False,
 ) -> str:
     """As `build_image` does for an engine. With no additions, an image in the cache is reused."""
     check_tag(tag)
     _check_base(base_name(base))
-    files, custom = recipe.load(), None
+    files, custom = recipe.load().minimal() if minimal else recipe.load(), None
     if packages or requirements:
         from .requirements import gather
 
@@ -121,7 +122,7 @@ def _building() -> Iterator[tuple[Display, Path]]:
         succeeded = True
     except OSError as error:
         raise BackendError(
-            f"Could not write the image: {error}. The build needs 1 GB in {store}; "
+            f"Could not write the image: {error}. The build needs 2 GB in {store}; "
             "XDG_CACHE_HOME chooses another place."
         ) from error
     finally:
@@ -150,6 +151,7 @@ def _build(
     display.step(f"Fetching wheels for {target}")
     wanted = custom or requirements.Wanted()
     fetched = wheels.fetch(files.pins, wanted, target, scratch / "wheels", display.detail)
+    files = files.adding(package.name for package in wanted.packages)
     tag = files.tag(hostbase.identity(), *map(wheels.digest, fetched if custom else ()))
     if find(tag):
         display.close(succeeded=True)
@@ -157,7 +159,7 @@ def _build(
         return tag
 
     # What the Dockerfile does.
-    context = root / "opt/recipe"
+    context = root / recipe.FOLDER[1:]
     (context / "wheels").mkdir(parents=True)
     context.parent.chmod(0o755)
     for name, data in files.files.items():
@@ -169,7 +171,7 @@ def _build(
         if line.startswith(recipe.STEP_MARK):
             display.step(line.removeprefix(recipe.STEP_MARK))
 
-    if failure := run(root, [target.executable, "-I", "-B", "/opt/recipe/install.py"], on_line):
+    if failure := run(root, recipe.install_command(target.executable), on_line):
         raise BackendError(
             f"The image did not build: {failure}. Check the free space in {scratch.parent}, "
             "and any packages that you chose."

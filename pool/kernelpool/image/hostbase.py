@@ -23,16 +23,19 @@ from typing import Any
 from ..errors import BackendError
 
 # Part of the image's tag. Raise it when the same host would give another filesystem.
-_LAYOUT = 1
+_LAYOUT = 2
 
 _PREFIX = PurePosixPath("/usr/local")
 _SYSTEM_PATH = "/usr/bin:/bin"
+# python:3.12-slim has these too, but for a few that kernel_image/commands.py stands in for.
 _TOOLS = """
-    awk base64 basename bash bzip2 cat chmod cmp comm cp cut date dd df diff dirname du echo env
-    expr false find fold grep gunzip gzip head hostname id join kill ln ls md5sum mkdir mkfifo
-    mktemp mv nice nl nohup nproc od paste printenv printf ps pwd readlink realpath rm rmdir sed
-    seq sh sha1sum sha256sum shuf sleep sort split stat sync tac tail tar tee test timeout touch
-    tr true truncate uname uniq unzip wc which whoami xargs xz yes zcat
+    [ arch awk base32 base64 basename bash bzip2 cat chmod cksum cmp comm cp csplit cut date dd df
+    diff dirname du echo egrep env expand expr factor false fgrep find fmt fold getconf grep
+    groups gunzip gzip head hostname iconv id install join kill ln ls md5sum mkdir mkfifo mktemp
+    more mv nice nl nohup nproc numfmt od paste pr printenv printf ps pwd readlink realpath rev rm
+    rmdir sdiff sed seq sh sha1sum sha256sum sha512sum shuf sleep sort split stat sync tac tail
+    tar tee test timeout touch tr true truncate tsort uname unexpand uniq unlink unzip wc which
+    whoami xargs xz yes zcat zgrep
 """
 # manylinux wheels expect these of the system, and the C library loads the last ones by name, so
 # ldd shows none of them.
@@ -142,6 +145,8 @@ def _add_libraries(tree: _Tree, programs: list[Path], prefix: Path) -> None:
     # The loader searches the C library's folder without being told.
     system = next(path for name, path in libraries if name == "libc.so.6").parent
     expected = [system / name for name in _LIBRARIES.split() if (system / name).exists()]
+    for file in _files(system / "gconv"):  # iconv's encodings
+        tree.file(PurePosixPath(file), file)
     libraries |= {(path.name, path) for path in expected} | _linked(expected)
 
     private = []

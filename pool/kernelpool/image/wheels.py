@@ -22,6 +22,12 @@ from .target import Target
 # at every start if it is there.
 _LEFT_OUT = {"debugpy"}
 
+# Stored checkpoints hold these packages' objects, so only the user may move their versions.
+_FIRM = {
+    *("cloudpickle", "ipykernel", "ipython", "matplotlib", "numpy"),
+    *("pandas", "pyarrow", "scikit-learn", "scipy"),
+}
+
 # pip's --platform and --python-version choose among a package's wheels, but it still evaluates
 # markers for the host, and has no option for that: on macOS it would fetch appnope and miss
 # what only Linux needs.
@@ -40,9 +46,16 @@ runpy.run_module("pip", run_name="__main__", alter_sys=True)
 
 
 def fetch(
-    pins: str, wanted: Wanted, target: Target, folder: Path, report: Callable[[str], None]
+    pins: str,
+    wanted: Wanted,
+    target: Target,
+    folder: Path,
+    report: Callable[[str], None],
 ) -> list[Path]:
-    """Download the pins and the user's packages into `folder`, and return the wheels."""
+    """Download the pins and the user's packages into `folder`, and return the wheels.
+
+    A pin that conflicts with the user's packages is lifted, unless it is one of _FIRM.
+    """
     theirs = _applying(wanted.packages, target)
     constraints = _applying(wanted.constraints, target)
     named = _names(theirs)
@@ -59,15 +72,22 @@ def fetch(
         f"--python-version={target.release}",
         f"--abi={target.abi}",
         *(f"--platform={platform}" for platform in target.platforms),
-        f"--requirement={_write(folder / 'requirements.txt', [*wanted.options, *theirs, *ours])}",
         f"--constraint={_write(folder / 'constraints.txt', constraints)}",
     ]
-    if not theirs and not constraints:
+    customised = bool(theirs or constraints)
+    if not customised:
         # The pins are complete, so there is nothing to resolve.
         arguments.append("--no-deps")
-    status, output = _run_pip(arguments, target, report)
-    if status != 0:
-        raise _explain(output, target, ours, customised=bool(theirs or constraints))
+    while True:
+        file = _write(folder / "requirements.txt", [*wanted.options, *theirs, *ours])
+        status, output = _run_pip([*arguments, f"--requirement={file}"], target, report)
+        if status == 0:
+            break
+        involved = set(map(canonicalize_name, re.findall(r"[\w.-]+", _conflict(output))))
+        lifted = involved & _names(pin for pin in ours if pin.specifier) - _FIRM
+        if not lifted:
+            raise _explain(output, target, ours, customised)
+        ours = [Requirement(pin.name) if _name(pin) in lifted else pin for pin in ours]
 
     wheels = {canonicalize_name(path.name.split("-")[0]): path for path in folder.glob("*.whl")}
     for requirement, hashes in wanted.hashes:
@@ -129,6 +149,11 @@ def _run_pip(
     return pip.returncode, output
 
 
+def _conflict(output: list[str]) -> str:
+    found = re.search(r"The conflict is caused by:\n(.+?)\n\n", "\n".join(output), re.DOTALL)
+    return "; ".join(found[1].splitlines()) if found else ""
+
+
 def _explain(
     output: list[str], target: Target, ours: list[Requirement], customised: bool
 ) -> Exception:
@@ -145,8 +170,7 @@ def _explain(
             f"pip cannot reach the package index ({broken[-1]}). Check the network, and pip's "
             "index and proxy settings (`pip config list`)."
         )
-    if conflict := re.search(r"The conflict is caused by:\n(.+?)\n\n", text, re.DOTALL):
-        causes = "; ".join(conflict[1].splitlines())
+    if causes := _conflict(output):
         for pin in ours:
             if pin.specifier:
                 said = re.escape(f"{pin.name}{pin.specifier}")

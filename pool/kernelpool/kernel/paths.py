@@ -11,7 +11,7 @@ from typing import Any
 from ..kernel_image.guest import frames
 from ..kernel_image.guest.frames import FrameError
 from ..limits import MAX_PATH_BYTES
-from ..spec import WORKSPACE
+from ..spec import WORKSPACE, WORKSPACE_ALIAS
 
 # Python spells the bytes of a name that is not UTF-8 as U+DC80 to U+DCFF; no others can be one.
 _IMPOSSIBLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
@@ -34,6 +34,8 @@ def workspace_path(path: str | os.PathLike[str]) -> str:
     if _IMPOSSIBLE.search(given):
         raise OSError(errno.EINVAL, "No file can have this name", given)
     full = posixpath.normpath(posixpath.join(WORKSPACE, given))
+    if f"{full}/".startswith(f"{WORKSPACE_ALIAS}/"):
+        full = WORKSPACE + full.removeprefix(WORKSPACE_ALIAS)
     if full != WORKSPACE and not full.startswith(WORKSPACE + "/"):
         message = f"The path leaves {WORKSPACE}; give one that is inside it"
         raise PermissionError(errno.EACCES, message, given)
