@@ -1,4 +1,5 @@
-"""Makes libraries that expect a browser, a window or widgets show their output in the result.
+"""Makes libraries that expect a browser, a window or widgets show their output in the result,
+and multiprocessing do without a main script.
 
 Each is adapted as it is imported, so a kernel that never imports it pays nothing.
 """
@@ -11,6 +12,8 @@ import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
+
+from . import spawning
 
 # These write megabytes of script, or a file for an <iframe>, or wait for a browser.
 _PLOTLY_RENDERERS = (
@@ -85,6 +88,7 @@ def _display_figure(figure: Any) -> None:
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "plotly.io._renderers": _adapt_plotly,
     "altair": _adapt_altair,
+    "multiprocessing.spawn": spawning.adapt,
     "tqdm.notebook": _adapt_tqdm,
     "matplotlib.pyplot": _adapt_pyplot,
 }

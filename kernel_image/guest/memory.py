@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
+from typing import Literal
 
 # Near the limit, Linux evicts and rereads library pages for minutes before it kills anything.
 # So memory counts as exhausted when what cannot be evicted passes FULL, or when it has passed
-# TIGHT and the rereading has gone on for THRASH_SECONDS.
+# TIGHT and the rereading has gone on for THRASH_SECONDS. Reading a memory-mapped file of data
+# faults just as often, and that is the cell's work.
 FULL = 0.95
 TIGHT = 0.75
 THRASH_SECONDS = 2.0
 THRASH_FAULTS_PER_SECOND = 200
+LEAST_MAPPED_DATA = 16 * 2**20
+_NOT_DATA = (b"/dev/", b"/tmp/", b"/usr/lib/locale/")
+_FILE_FOLDERS = ("/workspace", "/tmp", "/dev/shm", "/packages")
 
 
 def _field(text: bytes, name: bytes) -> int:
@@ -36,6 +42,22 @@ def _find(limit: int) -> tuple[str, bool] | None:
         if found.isdigit() and abs(int(found) - limit) <= 65536:  # it is rounded to pages
             return folder, v2
     return None
+
+
+def _maps_data() -> bool:
+    """Whether a process has mapped a large file that is neither a library nor shared memory."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        lines = (line.split(None, 5) for line in _read(f"/proc/{pid}/maps").splitlines())
+        rows = [row for row in lines if len(row) == 6 and row[5].startswith(b"/")]
+        libraries = {row[5] for row in rows if b"x" in row[1]}
+        size = 0
+        for span, access, *_, path in rows:
+            if (b"s" in access or path not in libraries) and not path.startswith(_NOT_DATA):
+                start, end = span.split(b"-")
+                size += int(end, 16) - int(start, 16)
+        if size >= LEAST_MAPPED_DATA:
+            return True
+    return False
 
 
 class Memory:
@@ -77,8 +99,17 @@ class Memory:
     def _held(self, stat: bytes) -> int:
         return _field(stat, b"anon" if self._v2 else b"rss") + _field(stat, b"shmem")
 
-    def check(self) -> tuple[int, bool]:
-        """The bytes held, and whether memory is exhausted. Call it often, to see thrashing."""
+    def in_files(self) -> int:
+        """The bytes held that are files. The cgroup's count has other shared memory in it too."""
+        used = 0
+        for folder in _FILE_FOLDERS:
+            with contextlib.suppress(OSError):
+                space = os.statvfs(folder)
+                used += (space.f_blocks - space.f_bfree) * space.f_frsize
+        return min(used, _field(self._text(self._stat), b"shmem"))
+
+    def check(self) -> tuple[int, Literal["full", "thrashing"] | None]:
+        """The bytes held, and how memory is exhausted, if it is. Call it often."""
         stat, now = self._text(self._stat), time.monotonic()
         held, faults = self._held(stat), _field(stat, b"pgmajfault")
         then, faults_then = self._sample
@@ -87,5 +118,10 @@ class Memory:
             rate = (faults - faults_then) / (now - then)
             if held < TIGHT * self.limit or rate < THRASH_FAULTS_PER_SECOND:
                 self._calm_at = now
-        thrashing = self._sample[0] - self._calm_at >= THRASH_SECONDS
-        return held, thrashing or held >= FULL * self.limit
+        if held >= FULL * self.limit:
+            return held, "full"
+        if self._sample[0] - self._calm_at >= THRASH_SECONDS:
+            if not _maps_data():
+                return held, "thrashing"
+            self._calm_at = now
+        return held, None

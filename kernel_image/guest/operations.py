@@ -8,7 +8,7 @@ from typing import Any
 # Imported when first asked for: most kernels never take a checkpoint.
 _MODULES = {
     "prepare": "warmup",
-    "packages": "warmup",
+    "packages": "inventory",
     "variables": "namespace",
     "scale": "pictures",
     "checkpoint": "checkpoints",

@@ -23,7 +23,7 @@ from IPython.core.error import UsageError
 from traitlets import Type
 from traitlets.config import Config
 
-from . import fences, libraries, nested_loops, operations
+from . import background, fences, libraries, nested_loops, operations
 
 
 def configuration() -> Config:
@@ -90,8 +90,6 @@ class Shell(ZMQInteractiveShell):
 
     def system(self, cmd: str) -> None:
         """`!command`, on a pipe. On IPython's terminal, one that reads input would never end."""
-        if cmd.rstrip().endswith("&"):
-            raise OSError("Background processes not supported. Use subprocess.Popen.")
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         with subprocess.Popen(
             self.var_expand(cmd, depth=1),
@@ -101,9 +99,8 @@ class Shell(ZMQInteractiveShell):
             stderr=subprocess.STDOUT,
             bufsize=0,
         ) as child:
-            assert child.stdout
             try:
-                while data := child.stdout.read(65536):
+                for data in background.output_until_exit(child):
                     sys.stdout.write(decoder.decode(data))  # which %%capture may have replaced
             except BaseException:
                 child.kill()

@@ -13,7 +13,7 @@ import signal
 import time
 from typing import Any
 
-from . import frames, resolver, tunnels
+from . import frames, resolver, scratch, tunnels
 from .changes import Changes
 from .checkpoint_guard import CheckpointGuard
 from .config import Config
@@ -45,6 +45,7 @@ class Supervisor:
             names = {"http_proxy": url, "https_proxy": url, "no_proxy": config["no_proxy"]}
             os.environ.update(names | {name.upper(): value for name, value in names.items()})
         private = (from_host, to_host, *(listener.fileno() for listener in listeners.values()))
+        scratch.link_image_home()
         self._kernel = fork_kernel(config, private, launcher)
         self._host_frames = frames.Decoder(config["max_body"])
         self._kernel_frames = frames.Decoder(config["max_body"])
@@ -54,6 +55,7 @@ class Supervisor:
         self._memory = Memory(config["memory"])
         bounds = (config["workspace"], config["max_files"], config["max_path"])
         self._workspace, self._changes = Workspace(*bounds), Changes(*bounds)
+        self._scratch = scratch.ScratchFiles(config["max_files"], config["max_path"])
 
         self._request = 0  # the id of the request that is running, if one is
         self._quiet = False  # it is the pool's own, so output keeps waiting for the next cell
@@ -234,6 +236,8 @@ class Supervisor:
                 output += frames.encode(
                     frames.CHANGES, request, body=frames.dump({"rows": changed})
                 )
+            if outside := self._scratch.take(copied=(path for path, _ in changed)):
+                meta |= {"outside": outside[:3], "outside_count": len(outside)}
         return output, meta
 
     def _read_pipes(self) -> int:
@@ -281,7 +285,7 @@ class Supervisor:
         held, exhausted = self._memory.check()
         checkpoint = self._checkpoints.free_memory(held, self._in_cell)
         if (exhausted and not checkpoint) or self._checkpoints.oom_killed():
-            self._die(cause="oom")
+            self._die(cause="oom", thrashing=exhausted == "thrashing")
             return
         # Between cells only a leaking thread or child can fill memory, so look less and less.
         growing, self._held = abs(held - self._held) > 2**18, held
@@ -303,9 +307,11 @@ class Supervisor:
         if self._dead:
             return
         self._dead = True
+        in_files = self._memory.in_files()  # before the files that have no name go
         kill_all(but=self._checkpoints.writer)
         if self._checkpoints.oom_killed():
             why = {"cause": "oom" if self._memory.limit_was_reached() else "host_oom"}
+        why["in_files"] = in_files
         for _ in range(8):  # a socket buffer's worth of last messages
             self._on_kernel()
         for fd in (self._kernel.link, *self._pipes):

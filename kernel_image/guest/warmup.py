@@ -53,18 +53,3 @@ def prepare(shell: Any, preload: list[str], required: bool) -> dict[str, Any]:
     # Later collections skip the libraries' objects, which makes them short and rare.
     gc.freeze()
     return {}
-
-
-def packages(shell: Any) -> dict[str, Any]:
-    """Python's version, and each package with its version and whether another needs it."""
-    import re
-    from importlib.metadata import distributions
-
-    def canonical(text: str) -> str:
-        return re.split(r"[^\w.-]", text)[0].lower().replace("_", "-")
-
-    installed = [(canonical(found.name), found) for found in distributions() if found.name]
-    requirements = (line for _, found in installed for line in found.requires or ())
-    needed = {canonical(line) for line in requirements if "extra" not in line}
-    rows = sorted([name, found.version, name in needed] for name, found in installed)
-    return {"python": sys.version.split()[0], "rows": rows}

@@ -12,23 +12,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from . import scratch, sizing
 from .config import Config
 from .system import unbuffer_c_stdout
 
 #: The versions of ipykernel that `direct_kernel` was checked against. Any other gets `zmq_kernel`.
 DIRECT_VERSIONS = frozenset({(6, 29), (6, 30), (6, 31), (7, 0), (7, 1), (7, 2), (7, 3), (7, 4)})
-
-_THREAD_COUNTS = (
-    "OMP_NUM_THREADS",  # Arrow reads this one too
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "NUMBA_NUM_THREADS",
-    "POLARS_MAX_THREADS",
-    "RAYON_NUM_THREADS",
-    "ARROW_IO_THREADS",
-    "LOKY_MAX_CPU_COUNT",
-)
 
 
 class Booted(NamedTuple):
@@ -43,7 +32,8 @@ def _prepare_environment(config: Config) -> None:
     if seed and os.path.isdir(seed):
         shutil.copytree(seed, folder, copy_function=shutil.copyfile)
         os.chmod(folder, 0o700)
-    os.environ.update(dict.fromkeys(_THREAD_COUNTS, str(config["threads"])))
+    scratch.move_home()
+    sizing.set_cpu_count(config["threads"])
     os.environ.update(
         MPLCONFIGDIR=folder,
         MPLBACKEND="module://matplotlib_inline.backend_inline",

@@ -22,6 +22,12 @@ WAIVABLE = frozenset(
 )
 
 
+def shared_memory(limits: Limits) -> int:
+    """The size of /dev/shm: a quarter of memory, less where the other folders have been raised."""
+    spare = limits.memory * 5 // 8 - limits.workspace - limits.tmp
+    return max(min(spare, limits.memory // 4), min(limits.memory // 16, 64 * MIB))
+
+
 @dataclass(frozen=True)
 class Tmpfs:
     """A writable folder, owned by UID. Always mounted nosuid and nodev."""
@@ -54,7 +60,7 @@ class Spec:
         folders: tuple[Tmpfs, ...] = (
             Tmpfs(WORKSPACE, self.limits.workspace, inodes, executable=True),
             Tmpfs("/tmp", self.limits.tmp, inodes, executable=False),
-            Tmpfs("/dev/shm", min(self.limits.memory // 16, 64 * MIB), 1024, executable=False),
+            Tmpfs("/dev/shm", shared_memory(self.limits), 1024, executable=False),
         )
         if any(f"{target}/".startswith(f"{WORKSPACE_ALIAS}/") for target in self.mounts.values()):
             # It hides the image's link, through which the mount would land on the workspace.

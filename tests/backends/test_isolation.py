@@ -27,7 +27,7 @@ FILL = """
 def fill(folder):
     with open(folder + "/big", "wb", buffering=0) as file:
         try:
-            for _ in range(1024):
+            for _ in range(2048):
                 file.write(bytes(2**16))
         except OSError as error:
             return [errno.errorcode[error.errno], file.tell()]
@@ -93,7 +93,7 @@ async def test_only_the_three_tmpfs_can_be_written_and_each_has_its_cap(
     for folder in ("/", "/etc", "/usr", "/dev", "/dev/mqueue", "/sys/fs/cgroup"):
         answer = await ask(sandbox, f"open('{folder}/new', 'w').close()")
         assert answer in ("EROFS", "EACCES", "EMFILE", "ENOENT", "EPERM"), folder
-    assert await ask(sandbox, FILL) == [["ENOSPC", size * MIB] for size in (8, 4, 16)]
+    assert await ask(sandbox, FILL) == [["ENOSPC", size * MIB] for size in (8, 4, 64)]
 
 
 @both_runtimes

@@ -180,3 +180,25 @@ plt.title({text!r}, family={family!r}, weight="bold"); plt.xlabel({text!r}, fami
 plt.savefig("plot.pdf"); plt.show()
 """)
     assert (result.status, result.stderr, len(result.images)) == ("ok", "", 1)
+
+
+def test_description_lists_the_libraries_and_no_font(pool):
+    installed = pool.describe().rpartition("Installed: ")[2]
+    names = {entry.split()[0] for entry in installed.split(", ")}
+    assert {"duckdb", "lxml", "pandas", "pyarrow", "python-docx", "tqdm"} <= names
+    assert not [name for name in names if "font" in name or "noto" in name]
+    assert not names & {"ipykernel", "six"}
+
+
+def test_description_lists_every_added_package_even_one_that_another_needs(make_pool):
+    setup = """
+import pathlib
+for n in range(80):
+    (folder := pathlib.Path(f"mine{n}-1.0.dist-info")).mkdir()
+    metadata = f"Name: mine{n}\\nVersion: 1.0\\nRequires-Dist: mine{n + 1}"
+    (folder / "METADATA").write_text(metadata)
+    if n < 79:
+        (folder / "REQUESTED").touch()
+"""
+    description = make_pool(setup=setup, warm=0).describe()
+    assert [n for n in range(80) if f"mine{n} 1.0" not in description] == [79]

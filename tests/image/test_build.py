@@ -163,6 +163,11 @@ def test_a_minimal_image_has_only_what_was_added_and_no_layer_holds_a_wheel(
 
     code = "import beta, importlib.util; print(importlib.util.find_spec('alpha'))"
     assert run_in(tag, code).stdout == "None\n"
+    code = """
+import importlib.metadata
+print([d.name for d in importlib.metadata.distributions() if d.read_text("REQUESTED") is not None])
+"""
+    assert run_in(tag, code).stdout == "['beta']\n"
     saved = b"".join(client.get_image(tag))
     assert b"Name: beta" in saved
     assert b"only in the wheel" not in saved

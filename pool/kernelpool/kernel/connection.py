@@ -49,6 +49,8 @@ class Death:
     status: int | None = None  # an exit code, or a signal's number with a minus sign
     detail: str = ""
     idle: bool = False  # no request had reached the kernel
+    in_files: int = 0  # the bytes of memory that files held
+    thrashing: bool = False
 
 
 class Kernel:
@@ -242,7 +244,12 @@ class Kernel:
             raise FrameError("a malformed cause of death")
         if self._request:
             self._request[1].feed(frame)
-        self._record(Death(cause, status, idle=frame.id == 0))
+        in_files, thrashing = frame.meta.get("in_files"), frame.meta.get("thrashing") is True
+        if type(in_files) is not int or not 0 <= in_files <= self.limits.memory:
+            in_files = 0
+        self._record(
+            Death(cause, status, idle=frame.id == 0, in_files=in_files, thrashing=thrashing)
+        )
 
 
 def _dump(content: dict[str, Any]) -> bytes:

@@ -69,6 +69,8 @@ class Exchange:
         self.dropped = 0  # whole items that a cap took
         self.caps: set[str] = set()  # which caps took them
         self.interrupted = False
+        self.outside: list[str] = []  # the first of the files that it left in /tmp
+        self.outside_count = 0
         self._on_message = on_message
         self._budget = self._bytes_left = max_body(limits) + 24 * limits.output
         self._frames_left = frames.MAX_PER_CELL + MAX_OUTPUTS
@@ -134,6 +136,10 @@ class Exchange:
             self.caps.update(cap for cap in _GUEST_CAPS if cap in caps)
         self.cut = bool(frame.meta.get("cut"))
         self.interrupted = bool(frame.meta.get("interrupted"))
+        outside, total = frame.meta.get("outside", []), frame.meta.get("outside_count", 0)
+        if isinstance(outside, list) and type(total) is int and 0 < total <= MAX_FILES:
+            self.outside = [encodable(path) for path in outside[:3] if isinstance(path, str)]
+            self.outside_count = total
         if frame.kind == frames.DONE:
             self._values_left += 100_000  # no amount of output may cost a cell its reply
             self.reply = self._parse(frame.body) or {}

@@ -16,8 +16,8 @@ from ..config import DEFAULT_PRELOAD, Settings
 from ..errors import BackendError, SetupError
 from ..kernel_image import guest
 from ..kernel_image.guest.config import Config
-from ..limits import MAX_FILES, MAX_OUTPUTS, MAX_PATH_BYTES, MAX_TUNNELS, format_size
-from ..spec import PACKAGES, WORKSPACE
+from ..limits import MAX_FILES, MAX_OUTPUTS, MAX_PATH_BYTES, MAX_TUNNELS, Limits, format_size
+from ..spec import PACKAGES, WORKSPACE, shared_memory
 from ..text import one_line
 from .connection import HEARTBEAT_SECONDS, Kernel
 from .exchange import Exchange, Message, max_body
@@ -64,6 +64,14 @@ class CopyFailed(BackendError):
     """A copy of a snapshot did not get as far as to answer. A normal start may still work."""
 
 
+def _sized_environment(limits: Limits) -> dict[str, str]:
+    return {
+        "KERNELPOOL_MEMORY_BYTES": str(limits.memory),  # for the image's `free`
+        # joblib passes arrays to its workers as files, and by itself wants 2 GB of /dev/shm.
+        "JOBLIB_TEMP_FOLDER": "/dev/shm" if shared_memory(limits) >= limits.tmp else "/tmp",
+    }
+
+
 def packet(value: object) -> bytes:
     data = json.dumps(value).encode()
     return len(data).to_bytes(4, "big") + data
@@ -92,7 +100,7 @@ def guest_config(settings: Settings, remote: bool = False) -> Config:
     limits = settings.limits
     return Config(
         workspace=WORKSPACE,
-        env=dict(settings.env or {}),
+        env=_sized_environment(limits) | dict(settings.env or {}),
         memory=limits.memory,
         threads=max(1, min(math.ceil(limits.cpus), limits.pids // 16)),
         output=limits.output,

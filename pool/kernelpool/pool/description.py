@@ -10,18 +10,28 @@ from ..limits import format_size
 from ..text import listing
 
 _NAME = re.compile(r"[\w.+!-]{1,60}")
-_INFRASTRUCTURE = {"ipykernel", "cloudpickle", "pip", "setuptools", "wheel"}
+_INFRASTRUCTURE = {
+    *("certifi", "cloudpickle", "e2b-charts", "fastexcel", "filetype", "html5lib", "ipykernel"),
+    *("jedi", "nbformat", "pip", "setuptools", "tzdata", "wheel"),
+}
+_FONT = re.compile(r"fontpkg|fonts?-|noto-|.*-fonts?$")
 # Worth naming even when they are there only because another package needs them.
-_WELL_KNOWN = {"numpy", "pandas", "scipy", "matplotlib", "pillow", "requests", "scikit-learn"}
+_WELL_KNOWN = {
+    *("jinja2", "lxml", "matplotlib", "networkx", "numpy", "pandas", "pillow", "pyarrow", "pytz"),
+    *("pyyaml", "requests", "scikit-learn", "scipy", "sympy", "tqdm", "xlsxwriter"),
+}
+_MOST_PACKAGES = 1000
 
 
 def _packages(rows: object) -> list[str]:
+    """A row is a name, a version, and "added" by the user, "needed" by a package, or neither."""
     return [
         f"{row[0]} {row[1]}"
         for row in (rows if isinstance(rows, list) else ())
         if isinstance(row, list) and len(row) == 3
         if all(isinstance(text, str) and _NAME.fullmatch(text) for text in row[:2])
-        if row[0] in _WELL_KNOWN or not (row[2] or row[0] in _INFRASTRUCTURE)
+        if row[2] == "added" or row[0] in _WELL_KNOWN or not (row[2] or row[0] in _INFRASTRUCTURE)
+        if not _FONT.match(row[0])
     ]
 
 
@@ -36,7 +46,8 @@ def describe(settings: Settings, inventory: dict[str, Any]) -> str:
         "Variables, imports and files last from one call to the next.",
         "The result has what was printed, the last expression's value, any error, and "
         "matplotlib's plots as images.",
-        f"The working directory is /workspace, which holds {format_size(limits.workspace)}.",
+        f"The working directory is /workspace, which holds {format_size(limits.workspace)}. "
+        "Save results there: files elsewhere are not returned.",
         f"Limits: {settings.timeout:g} s a call, {format_size(limits.memory)} of memory, "
         f"{limits.cpus:g} CPU.",
         "After a timeout, a crash or running out of memory, the files are kept and the variables "
@@ -50,5 +61,5 @@ def describe(settings: Settings, inventory: dict[str, Any]) -> str:
     if settings.mounts:
         lines.append(f"Read-only folders: {', '.join(map(str, settings.mounts.values()))}.")
     if packages := _packages(inventory.get("rows")):
-        lines.append(f"Installed: {listing(packages, 60)}.")
+        lines.append(f"Installed: {listing(packages, _MOST_PACKAGES)}.")
     return "\n".join(lines)

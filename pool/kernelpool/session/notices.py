@@ -7,7 +7,7 @@ from ..errors import Closed
 from ..kernel import Death, Exchange
 from ..kernel.exchange import max_values
 from ..kernel_image.guest.frames import MAX_PER_CELL
-from ..limits import MAX_OUTPUTS, Limits, format_size
+from ..limits import MAX_OUTPUTS, MIB, Limits, format_size
 from ..text import count, listing, one_line
 from .losses import Ended, Failure, Loss, NotSaved, Stopped
 from .workspace.copy import CopyReport
@@ -140,16 +140,28 @@ def _signal(number: int) -> str:
     return f"SIG{names[number - 1]}" if number <= len(names) else f"signal {number}"
 
 
+def _out_of_memory(death: Death, limits: Limits) -> tuple[str, str]:
+    who, limit = "the sandbox" if death.idle else "the cell", format_size(limits.memory)
+    what = f"Out of memory: {who} went over the {limit} limit."
+    advice = "Read the data in chunks, or fewer columns."
+    if death.thrashing:
+        what = (
+            f"Out of memory: {who} was thrashing. It held so much of the {limit} limit that its "
+            "libraries no longer fit, and were read from disk again and again."
+        )
+    if death.in_files >= limits.memory // 10:
+        size = format_size(round(death.in_files / MIB) * MIB)
+        what += f" Files count as memory here, and they held {size}."
+        advice = f"Remove the files that are not needed. {advice}"
+    return what, advice
+
+
 def death_of(death: Death, limits: Limits) -> tuple[str, str]:
     again = "Run the cell again, after the ones that it needs."
     status = death.status or 0
     match death.cause:
         case "oom":
-            who = "the sandbox" if death.idle else "the cell"
-            return (
-                f"Out of memory: {who} went over the {format_size(limits.memory)} limit.",
-                "Read the data in chunks, or fewer columns.",
-            )
+            return _out_of_memory(death, limits)
         case "host_oom":
             return (
                 "Out of memory: the host machine ran out, although the sandbox was within its "

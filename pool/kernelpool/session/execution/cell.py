@@ -219,6 +219,8 @@ class Cell:
             told.append(notices.survived(self._stop("interrupted")))
         elif not self._refusals and (error or stderr or (stdout and self._used_a_shell(stdout))):
             told.append(hints.explain(error, stdout[-2000:] + stderr[-2000:], settings) or "")
+        if not death:
+            told.append(hints.not_returned(exchange))
         if self.is_code and not self._abandoned:
             self._notes, slot.notes = [] if death else slot.notes, []
             self._is_first, slot.is_new = slot.is_new, False

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 
 from ...config import Settings
+from ...kernel import Exchange
 from ...limits import MAX_FILES, format_size
 from ...result import CellError
+from ...spec import shared_memory
 from ...text import listing, one_line
 
 _NO_NETWORK = re.compile(
@@ -25,6 +27,15 @@ _FORKS = re.compile("fork|spawn|_execute_child")
 
 # How a shell or pip words a failure. Such a cell ends well, with this in what it printed.
 SHELL_FAILURE = re.compile(r"^(?:ERROR|[\w/.-]{2,20}): ", re.MULTILINE)
+
+
+def not_returned(exchange: Exchange) -> str:
+    """For a cell that saved files in /tmp or ~."""
+    if not exchange.outside:
+        return ""
+    more = exchange.outside_count - len(exchange.outside)
+    names = listing(exchange.outside) + f" and {more:,} more" * (more > 0)
+    return f"Saved outside /workspace, so not returned: {names}. Save results in /workspace."
 
 
 def explain(error: CellError | None, printed: str, settings: Settings) -> str | None:
@@ -57,11 +68,17 @@ def explain(error: CellError | None, printed: str, settings: Settings) -> str | 
             "Variables were kept. Work in smaller pieces."
         )
     if "Read-only file system" in text:
-        return "That path is read-only. Write under /workspace (the working directory) or /tmp."
+        return "That path is read-only. Write under /workspace (the working directory)."
+    if error.name == "PicklingError" and "No space left on device" in error.traceback:
+        return (
+            "joblib passes large arrays to its workers as files, and they do not fit in "
+            f"{format_size(max(shared_memory(limits), limits.tmp))}. Use n_jobs=1, or threads."
+        )
     if "No space left on device" in text:
         return (
             f"The disk is full: /workspace holds {format_size(limits.workspace)} and /tmp "
-            f"{format_size(limits.tmp)}, in at most {MAX_FILES:,} files each. Remove some files."
+            f"{format_size(limits.tmp)}, in at most {MAX_FILES:,} files each; ~ is part of /tmp. "
+            "Remove some files."
         )
     if "Too many open files" in text:
         return f"A process may have {limits.open_files} files open. Close them, as `with` does."
