@@ -12,6 +12,10 @@ from collections import deque
 from . import frames
 from .frames import Frame
 
+EVICT = (
+    signal.SIGUSR1
+)  # ends the process that is writing a checkpoint, but not the one that holds it
+
 
 class CheckpointChannel:
     """The host pulls a checkpoint's bytes from it, or pushes those of a restore into it.
@@ -26,7 +30,11 @@ class CheckpointChannel:
         self._calls: deque[Frame] = deque()
         self._buffer = bytearray()
         self._sent = 0
-        self._asked = False
+        self.writing = False
+        # How the last attempt failed, until the guard has seen it. See `checkpoint_writer.serve`.
+        self.setback = ""
+        self.kills = 0  # of attempts, by the OOM killer
+        self._restarted = False
         self._complete = False
         self.ended = False
         self.socket, theirs = socket.socketpair()
@@ -44,24 +52,49 @@ class CheckpointChannel:
     def read_status(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             while news := self._control.recv(64):
-                word, tag, pid = news.split()
-                if int(tag) == self.tag and not self._complete:
-                    self.writer, self._complete = max(int(pid), 0), word == b"done"
+                word, tag, number = news.decode().split()
+                if int(tag) != self.tag or self._complete:
+                    continue
+                if word in ("pid", "done"):
+                    self.writer, self._complete = max(int(number), 0), word == "done"
+                else:
+                    self.setback, self.writing = word, False
+                    self.kills += number == "1"
 
-    def writer_was_killed(self) -> bool:
-        """Whether the fork has gone before it was done, allowing time for a large one to exit."""
-        hang_up = select.poll()
-        hang_up.register(self.socket, select.POLLHUP)
-        gone = self.writer and hang_up.poll(1000)
+    def wait_for_victim(self) -> None:
+        """After an OOM kill, count it if it was ours, allowing time for a large fork to exit."""
+        news = select.poll()
+        news.register(self.socket, select.POLLHUP)
+        news.register(self._control, select.POLLIN)
+        events = dict(news.poll(1000))
         self.read_status()
-        return bool(gone and self.writer)
+        if self.socket.fileno() in events and self.writer:
+            self.setback, self.kills = "memory", self.kills + 1
+
+    def kill(self, number: int) -> None:
+        """The fork leads a process group, but not from its first moment."""
+        for send in (os.killpg, os.kill) if self.writer else ():
+            with contextlib.suppress(OSError):
+                send(self.writer, number)
+
+    def restart(self) -> None:
+        """Discard what the last attempt wrote, and have the host do the same."""
+        with contextlib.suppress(OSError):
+            while self.socket.recv(frames.CHUNK):
+                pass
+        self._buffer.clear()
+        self.setback, self._restarted = "", True
+        self._ask()
+
+    def _ask(self) -> None:
+        self.writing = True
+        with contextlib.suppress(OSError):
+            self.socket.send(b"!")
 
     def add(self, call: Frame) -> None:
         self._calls.append(call)
-        if call.meta["op"] == "pull" and not self._asked:
-            self._asked = True
-            with contextlib.suppress(OSError):
-                self.socket.send(b"!")
+        if call.meta["op"] == "pull" and not self.writing and not self.setback:
+            self._ask()
 
     def step(self) -> bytes:
         """Move what can be moved without waiting. Returns the answers that are now due."""
@@ -88,7 +121,8 @@ class CheckpointChannel:
                 break
             self._buffer += data
         body, self._buffer = bytes(self._buffer), bytearray()
-        return frames.encode(frames.RETURN, call.id, body=body)
+        meta, self._restarted = {"restarted": True} if self._restarted else None, False
+        return frames.encode(frames.RETURN, call.id, meta, body)
 
     def _push(self, call: Frame) -> bytes:
         while self._sent < len(call.body):
@@ -100,9 +134,7 @@ class CheckpointChannel:
 
     def close(self, why: str) -> bytes:
         self.read_status()
-        if self.writer:
-            with contextlib.suppress(OSError):
-                os.kill(self.writer, signal.SIGKILL)
+        self.kill(signal.SIGKILL)
         self.socket.close()
         return b"".join(refusal(call, why) for call in self._calls)
 

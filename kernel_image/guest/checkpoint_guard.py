@@ -8,17 +8,23 @@ import signal
 import time
 from collections.abc import Callable
 
-from .checkpoint_channel import CheckpointChannel, refusal
+from .checkpoint_channel import EVICT, CheckpointChannel, refusal
 from .frames import Frame
-from .memory import Memory
+from .memory import FULL, Memory
 from .process import KernelProcess
 from .reactor import Reactor
 
-# A cell that fills memory is held at PAUSE until the checkpoint of the state before it is out.
-# If memory still reaches GIVE_UP, the checkpoint goes.
+# As shares of the limit. A cell that fills memory is held at PAUSE until the checkpoint of the
+# state before it is out. If memory still reaches GIVE_UP, the checkpoint's largest variable goes;
+# or all of it does, if later cells have taken MOVED_ON, or half of the room that it had.
+# A checkpoint that costs less than CHEAP stays: ending it would save no cell, and it may be needed.
 PAUSE = 0.7
-GIVE_UP = 0.88
+GIVE_UP = 0.9
+MOVED_ON = 0.1
+CHEAP = 0.04
 SETTLE_SECONDS = 0.3  # for a killed fork's pages to be freed
+FOLLOW_SECONDS = 0.02
+EVICT_SECONDS = 2.0  # the longest that the kernel is held while an attempt is ended
 
 
 class CheckpointGuard:
@@ -34,7 +40,10 @@ class CheckpointGuard:
         self._pause_seconds = 0.0
         self._held_at_fork = 0
         self._settled_at = 0.0
-        self._excused = 0
+        self._paused = False  # to let the checkpoint out
+        self._evicting = False
+        self._excused = 0  # OOM kills of earlier checkpoints
+        self._examined = 0
 
     @property
     def writer(self) -> int:
@@ -57,6 +66,8 @@ class CheckpointGuard:
             self._send(refusal(call, "failed"))
         else:
             self._channel.add(call)
+            if self._channel.writing and not self._reactor.is_due(self._follow):
+                self._reactor.after(FOLLOW_SECONDS, self._follow)
             self._step()
 
     def _step(self) -> None:
@@ -75,40 +86,97 @@ class CheckpointGuard:
     def _close(self, why: str) -> None:
         if not (channel := self._channel):
             return
-        if self._memory.oom_kills() > self._excused and self.writer and channel.writer_was_killed():
-            self._excused += 1
+        self._examine_kills()
+        if channel.setback in ("memory", "evicted"):
             why = "memory"
-        self._channel, self._why_closed = None, why
+        if channel.writer and channel.writing:
+            self._settled_at = time.monotonic() + SETTLE_SECONDS
+        self._excused += channel.kills
+        self._channel, self._why_closed, self._evicting = None, why, False
+        self._reactor.cancel(self._follow)
         self._reactor.ignore(channel.socket.fileno())
         self._send(channel.close(why))
         if self._reactor.is_due(self._resume):
             self._resume()
 
+    def _follow(self) -> None:
+        """When an attempt has failed, go on without the variable at fault, or give up."""
+        if not (channel := self._channel):
+            return
+        self._reactor.after(FOLLOW_SECONDS, self._follow)
+        if not self.writer:
+            return
+        if not channel.setback:
+            if self._evicting:  # the attempt may have been too young to hear it
+                channel.kill(EVICT)
+        elif channel.setback == "again" or (channel.setback == "evicted" and not self._moved_on()):
+            channel.restart()
+            if self._evicting and not self._paused:
+                self._resume()
+            self._evicting = False
+        else:
+            self._close("failed")
+
+    def _moved_on(self) -> bool:
+        """Whether memory is short because of what has run since the fork."""
+        held, limit = self._memory.held(), self._memory.limit
+        before = self._held_at_fork or held
+        room = max(GIVE_UP * limit - before, CHEAP * limit)
+        return held - before > min(room / 2, MOVED_ON * limit)
+
+    def _examine_kills(self) -> int:
+        """The number of OOM kills, once it is known which of them hit the checkpoint."""
+        kills, channel = self._memory.oom_kills(), self._channel
+        is_new = kills > self._examined
+        if is_new and channel and self.writer and kills > self._excused + channel.kills:
+            channel.wait_for_victim()
+        self._examined = kills
+        return kills
+
     def oom_killed(self) -> bool:
         """Whether the OOM killer has taken anything but a checkpoint."""
-        kills = self._memory.oom_kills()
-        channel = self._channel
-        if kills > self._excused and channel and self.writer and channel.writer_was_killed():
-            self._close("memory")
-        return kills > self._excused
+        kills = self._examine_kills()
+        return kills > self._excused + (self._channel.kills if self._channel else 0)
 
-    def free_memory(self, held: int, in_cell: bool) -> bool:
-        """Act on a reading of memory. True means that a checkpoint may be part of that reading."""
+    def hold_cell(self, held: int, in_cell: bool) -> None:
+        """Pause a cell that is filling memory. This sends nothing, so it may run during a send."""
         if not self.writer:
-            return time.monotonic() < self._settled_at
-        self._held_at_fork = self._held_at_fork or held
+            return
+        self._held_at_fork = min(self._held_at_fork or held, held)
         limit = self._memory.limit
         growing = held - self._held_at_fork > limit // 50
-        if held >= GIVE_UP * limit:
-            self._close("memory")
+        if held >= PAUSE * limit and in_cell and growing and self._pause_seconds:
+            self._pause(self._pause_seconds)
+            self._pause_seconds, self._paused = 0, True
+
+    def free_memory(self, held: int, in_cell: bool) -> bool:
+        """Act on a reading of memory. True means that a checkpoint may be why it is so high."""
+        self.hold_cell(held, in_cell)
+        if self._evicting or time.monotonic() < self._settled_at:
+            return True
+        if not (channel := self._channel) or not channel.writer:
+            return False
+        if held < GIVE_UP * (limit := self._memory.limit):
+            return True
+        cost = self._memory.held_by_forks(self._kernel.pid, channel.writer)
+        if cost < CHEAP * limit:
+            return held - cost < FULL * limit
+        if channel.writing:
+            self._evicting = True
+            if not self._paused:
+                self._pause(EVICT_SECONDS)
+            channel.kill(EVICT)
+        elif not channel.setback:
             self._settled_at = time.monotonic() + SETTLE_SECONDS
-        elif held >= PAUSE * limit and in_cell and growing and self._pause_seconds:
-            self._signal_kernel(signal.SIGSTOP)
-            self._reactor.after(self._pause_seconds, self._resume)
-            self._pause_seconds = 0
+            self._close("memory")
         return True
 
+    def _pause(self, seconds: float) -> None:
+        self._signal_kernel(signal.SIGSTOP)
+        self._reactor.after(seconds, self._resume)
+
     def _resume(self) -> None:
+        self._paused = self._evicting = False
         self._reactor.cancel(self._resume)
         self._signal_kernel(signal.SIGCONT)
 

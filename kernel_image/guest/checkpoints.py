@@ -8,13 +8,14 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import random
 import signal
 import socket
 import sys
 import warnings
 from typing import Any, NoReturn
 
-from . import pickling, revive
+from . import checkpoint_writer, revive
 from .system import volunteer_for_oom
 
 _children: set[int] = set()
@@ -41,31 +42,29 @@ def _has_ended(pid: int) -> bool:
 def checkpoint(shell: Any, tag: int) -> dict[str, Any]:
     _children.difference_update([pid for pid in _children if _has_ended(pid)])
     with _channel(shell, tag) as channel:
+        random_state = random.getstate()
         with warnings.catch_warnings(record=True):  # Python 3.12 warns of forking with threads
             pid = os.fork()
             if pid == 0:
-                _write(shell, channel, tag)
+                _hold(shell, channel, tag, random_state)
         _children.add(pid)
         shell.control.send(b"pid %d %d" % (tag, pid))
     return {}
 
 
-def _write(shell: Any, channel: socket.socket, tag: int) -> NoReturn:
+def _hold(shell: Any, channel: socket.socket, tag: int, random_state: Any) -> NoReturn:
     try:
         gc.disable()  # a collection would touch, and so copy, every page
         os.setsid()
-        volunteer_for_oom(1000)
+        # Linux then kills us first, unless the kernel has outgrown us by a tenth of the limit.
+        volunteer_for_oom(100)
         signal.set_wakeup_fd(-1)
         # Our copies would keep the next cell's pipes open, its ports bound and its files locked.
         null = os.open(os.devnull, os.O_RDWR)
         for fd in map(int, os.listdir("/proc/self/fd")):
             if fd not in (null, channel.fileno(), shell.control.fileno()):
                 os.dup2(null, fd)
-        # In a quick run of cells the next checkpoint comes first, and this one costs no more.
-        if channel.recv(1):
-            with channel.makefile("wb") as sink:
-                pickling.dump(shell, sink)
-            shell.control.send(b"done %d 0" % tag)
+        checkpoint_writer.serve(shell, channel, tag, random_state)
     finally:
         os._exit(0)
 

@@ -60,6 +60,10 @@ def _maps_data() -> bool:
     return False
 
 
+def _process_bytes(pid: int, file: str, name: bytes) -> int:
+    return 1024 * int((_read(f"/proc/{pid}/{file}").partition(name)[2].split() or [b"0"])[0])
+
+
 class Memory:
     """Where the cgroup cannot be read (gVisor), every count is 0 and only the engine can tell."""
 
@@ -95,6 +99,18 @@ class Memory:
     def held(self) -> int:
         """The bytes that cannot be evicted: the heap, and the files in tmpfs."""
         return self._held(self._text(self._stat))
+
+    def held_by_forks(self, kernel: int, group: int) -> int:
+        """What ending this process group of the kernel's forks would free, at most.
+
+        That is all heap that no other process has, such as what the kernel has since changed.
+        """
+        others = _process_bytes(kernel, "status", b"RssAnon:")
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+            with contextlib.suppress(OSError):
+                if pid != kernel and os.getpgid(pid) != group:
+                    others += _process_bytes(pid, "smaps_rollup", b"Private_Dirty:")
+        return _field(self._text(self._stat), b"anon" if self._v2 else b"rss") - others
 
     def _held(self, stat: bytes) -> int:
         return _field(stat, b"anon" if self._v2 else b"rss") + _field(stat, b"shmem")

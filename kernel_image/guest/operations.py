@@ -11,6 +11,7 @@ _MODULES = {
     "packages": "inventory",
     "variables": "namespace",
     "scale": "pictures",
+    "baseline": "module_state",
     "checkpoint": "checkpoints",
     "restore": "checkpoints",
 }

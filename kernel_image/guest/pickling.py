@@ -6,19 +6,18 @@ variables hold is written with the first, and the rest refer to it there: aliase
 
 from __future__ import annotations
 
-import contextlib
+import base64
 import datetime
 import decimal
+import io
 import json
 import os
 import pickle
-import signal
 import sys
 import types
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple, Protocol
 
-from . import reducers, revive
+from . import module_state, object_arrays, reducers, revive
 from .namespace import user_names
 
 try:
@@ -26,19 +25,38 @@ try:
 except ImportError:  # in such an image, the classes that cells define are among the lost
     from pickle import Pickler as _Base
 
-STALL_SECONDS = 2.0
-
-_BLOCK = 2**30
+_BLOCK = 2**22  # the host's store keeps each apart, so a change in a large array costs one
 _LARGE = 2**16  # a string this long is worth sharing
 _ATOMS = frozenset(
     {type(None), bool, int, float, complex, pickle.PickleBuffer, decimal.Decimal}
+    | {object_arrays.Slice}
     | {datetime.date, datetime.datetime, datetime.time, datetime.timedelta}
 )
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
+class Sink(Protocol):
+    """Takes the stream, and hears how the work goes."""
+
+    def begin(self, item: int) -> None:
+        """Work starts on this variable or kind of module state."""
+
+    def step(self) -> None:
+        """The item is getting on, although nothing has been written."""
+
+    def write(self, data: bytes | memoryview) -> None: ...
+
+
+class _Planned(NamedTuple):
+    item: int
+    name: str
+    value: Any
+    lent: list[Any]
+    borrowed: dict[int, tuple[int, int]]  # by id: where the object was written
+
+
 class _Record:
-    def __init__(self, sink: BinaryIO) -> None:
+    def __init__(self, sink: Sink) -> None:
         self._sink = sink
 
     def write(self, data: Any) -> None:
@@ -48,8 +66,8 @@ class _Record:
             self._sink.write(len(block).to_bytes(4, "big"))
             self._sink.write(block)
 
-    def end(self, marker: int) -> None:
-        self._sink.write(marker.to_bytes(4, "big"))
+    def end(self) -> None:
+        self._sink.write(revive.END.to_bytes(4, "big"))
 
 
 class _Pickler(_Base):  # type: ignore[misc]
@@ -68,16 +86,19 @@ class _DryRun(_Pickler):
 
     steps = 0
 
-    def __init__(self, owners: dict[int, tuple[int, Any]]) -> None:
+    def __init__(self, owners: dict[int, tuple[int, Any]], sink: Sink) -> None:
         super().__init__(types.SimpleNamespace(write=lambda data: None))
         self.fast = True  # no memo: `persistent_id` cuts the cycles, with less memory
         self._owners = owners
+        self._sink = sink
         self._importable: dict[int, Any] = {}
         self.own: dict[int, Any] = {}  # holding them keeps their ids from being used again
         self.borrowed: set[int] = set()
 
     def persistent_id(self, obj: Any) -> int | None:
         self.steps += 1
+        if not self.steps % 256:
+            self._sink.step()
         kind = type(obj)
         if kind in _ATOMS or (kind in (str, bytes) and len(obj) < _LARGE):
             return 0
@@ -107,75 +128,80 @@ class _Borrower(_Pickler):
         return self.borrowed.get(id(obj))
 
 
-@contextlib.contextmanager
-def _unless_stalled(dry_run: _DryRun) -> Iterator[None]:
-    seen = -1
-
-    def check(*_: object) -> None:
-        nonlocal seen
-        if dry_run.steps == seen:
-            raise TimeoutError("pickling it did not end")
-        seen = dry_run.steps
-
-    signal.signal(signal.SIGALRM, check)
-    signal.setitimer(signal.ITIMER_REAL, STALL_SECONDS, STALL_SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+def _module_state(sink: Sink, left_out: dict[int, str], lost: list[list[str]]) -> dict[str, str]:
+    saved = {}
+    for item, name in enumerate(module_state.KINDS):
+        if item in left_out:
+            lost.append([name, left_out[item]])
+            continue
+        sink.begin(item)
+        try:
+            if changes := module_state.changes(name):
+                _Pickler(file := io.BytesIO()).dump(changes)
+                saved[name] = base64.b64encode(file.getvalue()).decode()
+        except Exception as error:
+            lost.append([name, revive.why(error)])
+    return saved
 
 
-def _plan(shell: Any) -> tuple[list[tuple[str, Any, list[Any], dict[int, Any]]], list[list[str]]]:
-    """For each variable that pickles: its name, value, what it lends and what it borrows."""
-    plan: list[tuple[str, Any, list[Any], dict[int, Any]]] = []
-    lost = []
+def _plan(
+    shell: Any, sink: Sink, left_out: dict[int, str], lost: list[list[str]]
+) -> list[_Planned]:
+    plan: list[_Planned] = []
     owners: dict[int, tuple[int, Any]] = {}
     locations: dict[int, tuple[int, int]] = {}
     # Modules, classes and functions go first, so that no instance takes its class down with it.
-    variables = sorted(user_names(shell), key=lambda pair: not issubclass(type(pair[1]), _NAMED))
-    for position, (name, value) in enumerate(variables, 1):
-        dry_run = _DryRun(owners)
+    ordered = sorted(user_names(shell), key=lambda pair: not issubclass(type(pair[1]), _NAMED))
+    variables = dict(enumerate(ordered, len(module_state.KINDS)))
+    # By value, as another name for it would fail in the same way.
+    reasons = {id(variables[item][1]): why for item, why in left_out.items() if item in variables}
+    for item, (name, value) in variables.items():
+        if id(value) in reasons:
+            lost.append([name, reasons[id(value)]])
+            continue
+        sink.begin(item)
+        dry_run = _DryRun(owners, sink)
         try:
-            with _unless_stalled(dry_run):
-                dry_run.dump(value)
+            dry_run.dump(value)
+        except MemoryError:
+            raise
         except BaseException as error:
             lost.append([name, revive.why(error)])
             continue
         for key in dry_run.borrowed - locations.keys():
             owner, obj = owners[key]
-            locations[key] = (owner, len(plan[owner][2]))
-            plan[owner][2].append(obj)
-        if position < len(variables):
+            locations[key] = (owner, len(plan[owner].lent))
+            plan[owner].lent.append(obj)
+        if item + 1 in variables:
             owners.update((key, (len(plan), obj)) for key, obj in dry_run.own.items())
-        # The id of each object that it borrows, and where that was written.
-        plan.append((name, value, [], {key: locations[key] for key in dry_run.borrowed}))
-    return plan, lost
+        borrowed = {key: locations[key] for key in dry_run.borrowed}
+        plan.append(_Planned(item, name, value, [], borrowed))
+    return plan
 
 
-def dump(shell: Any, sink: BinaryIO) -> None:
-    plan, lost = _plan(shell)
+def dump(shell: Any, sink: Sink, left_out: dict[int, str]) -> None:
+    """`left_out` has the reason for each item that an earlier attempt died of."""
+    lost: list[list[str]] = []
+    modules = _module_state(sink, left_out, lost)
+    plan = _plan(shell, sink, left_out, lost)
     try:
         cwd = os.getcwd()
     except OSError:
         cwd = "."
     header = {
-        "names": [name for name, *_ in plan],
+        "names": [planned.name for planned in plan],
         "lost": lost,
         "cwd": cwd,
         "path": [[i, p] for i, p in enumerate(sys.path) if p not in shell.first_path],
         "execution_count": shell.execution_count,
+        "modules": modules,
     }
     record = _Record(sink)
     record.write(json.dumps(header, default=str).encode())
-    record.end(revive.END)
-    for _, value, lent, borrowed in plan:
-        pickler = (_Borrower if borrowed else _Pickler)(record)
-        pickler.borrowed = borrowed
-        try:
-            pickler.dump((value, lent))
-        except ConnectionError:
-            raise
-        except Exception:
-            record.end(revive.FAILED)
-        else:
-            record.end(revive.END)
+    record.end()
+    for planned in plan:
+        sink.begin(planned.item)
+        pickler = (_Borrower if planned.borrowed else _Pickler)(record)
+        pickler.borrowed = planned.borrowed
+        pickler.dump((planned.value, planned.lent))
+        record.end()

@@ -76,18 +76,19 @@ def _become_kernel(run: Callable[[], None]) -> NoReturn:
 
 
 def kill_all(but: int) -> None:
-    """Kill every process that the kernel started, except `but`, which may be 0."""
+    """Kill every process that the kernel started, except the process group `but`, or for 0 none."""
     _signal(-1, signal.SIGSTOP)  # stopped, nothing can fork
     for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-        _signal(pid, signal.SIGCONT if pid == but or _is_the_engines(pid) else signal.SIGKILL)
+        _signal(pid, signal.SIGCONT if pid == but or _is_spared(pid, but) else signal.SIGKILL)
 
 
-def _is_the_engines(pid: int) -> bool:
-    """PID 1, or a process that an exec put here, on which a pod's stream may depend."""
+def _is_spared(pid: int, group: int) -> bool:
+    """So is PID 1, and a process that an exec put here, on which a pod's stream may depend."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as stat:
-            return stat.read().rpartition(b")")[2].split()[1] == b"0"
-    except (OSError, IndexError):
+            parent, its_group = map(int, stat.read().rpartition(b")")[2].split()[1:3])
+        return parent == 0 or its_group == group != 0
+    except (OSError, ValueError):
         return False
 
 

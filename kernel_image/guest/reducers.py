@@ -20,7 +20,7 @@ import types
 import typing
 from typing import Any
 
-from . import revive
+from . import arrays, revive
 
 _CACHED = type(functools.lru_cache(id))
 _DISPATCHER = typing.cast(Any, functools.singledispatch(id)).__code__
@@ -63,8 +63,6 @@ def reduce(obj: Any) -> Any:
         return revive.cell, (), contents, None, None, revive.fill
     if kind is types.CodeType:
         return revive.code, _describe(obj)
-    if kind.__module__ == "pandas.core.internals.blocks":
-        return _reduce_block(obj)
     for name in _ONE_OF_A_KIND.get(kind.__module__, ()):
         if getattr(sys.modules[kind.__module__], name, None) is obj:
             return getattr, (sys.modules[kind.__module__], name)
@@ -85,7 +83,7 @@ def reduce(obj: Any) -> Any:
         return revive.module, (package, [name for name in inside if "._" not in name])
     if issubclass(kind, io.IOBase) and kind.__module__ == "_io":
         return _reduce_file(obj)
-    return NotImplemented
+    return arrays.reduce(obj)
 
 
 def amend(obj: Any, reduced: Any) -> Any:
@@ -98,15 +96,6 @@ def amend(obj: Any, reduced: Any) -> Any:
         for name, member in obj.__members__.items()
     }
     return make, arguments, (setter, state, members), None, None, revive.fill_enum
-
-
-def _reduce_block(block: Any) -> Any:
-    """Frames share a column's array until one writes to it, but pandas does not pickle that pact.
-
-    A new view is written apart, so a write to one restored frame cannot show in another.
-    """
-    make, (values, *rest) = block.__reduce__()
-    return make, (values[:], *rest)
 
 
 def _is_cell_function(obj: Any) -> bool:

@@ -7,6 +7,7 @@ docs/checkpoints.md describes the layout.
 from __future__ import annotations
 
 import ast
+import base64
 import collections
 import contextlib
 import dataclasses
@@ -24,7 +25,11 @@ import types
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from . import module_state
+
 END, FAILED = 0, 0xFFFFFFFF  # in place of a block's length
+
+_strings: dict[str, str] = {}  # during a load: those that object arrays had in common
 
 
 def function(code: types.CodeType, name: str, closure: Any) -> types.FunctionType:
@@ -91,6 +96,37 @@ def closed_file() -> io.StringIO:
 
 def stream(name: str) -> Any:
     return getattr(sys, f"__{name}__")
+
+
+def read_only_array(shape: Any, dtype: Any, memory: Any, offset: int, strides: Any) -> Any:
+    array = importlib.import_module("numpy").ndarray(shape, dtype, memory, offset, strides)
+    array.flags.writeable = False
+    return array
+
+
+def fill_objects(array: Any, start: int, data: bytearray) -> Any:
+    """`data` pickles the values, which of them are held elsewhere too, and each item's value."""
+    numpy = importlib.import_module("numpy")
+    values, repeated, places = pickle.loads(data)
+    data.clear()  # the unpickler holds on to all that it has read
+    for index in numpy.frombuffer(repeated, "<u2").tolist():
+        values[index] = _strings.setdefault(values[index], values[index])
+    items = numpy.fromiter(values, object, len(values))[numpy.frombuffer(places, "<u2")]
+    array[start : start + len(items)] = items
+    return array
+
+
+def shared_block(make: Any, *arguments: Any) -> Any:
+    """A pandas block that copies its array before it writes to it."""
+    block = make(*arguments)
+    block.refs.add_index_reference(shared_block)  # a weak reference, to something that stays
+    return block
+
+
+def polars_series(name: str, dtype: Any, chunks: list[Any]) -> Any:
+    polars = importlib.import_module("polars")
+    parts = [polars.from_arrow(chunk, rechunk=False).cast(dtype) for chunk in chunks]
+    return polars.concat(parts, rechunk=False).alias(name)
 
 
 def signature(code: types.CodeType) -> list[Any]:
@@ -170,6 +206,17 @@ def why(error: BaseException) -> str:
         return type(error).__name__
 
 
+def _load_module_state(header: dict[str, Any], *, early: bool) -> Iterator[list[str]]:
+    """Yields each kind that fails, with the reason."""
+    for name, text in header.get("modules", {}).items():
+        kind = module_state.KINDS.get(name)
+        if early == bool(kind and kind.early):
+            try:
+                module_state.apply(name, pickle.loads(base64.b64decode(text)))
+            except Exception as error:
+                yield [name, why(error)]
+
+
 def load(shell: Any, source: BinaryIO) -> list[list[str]]:
     """Bind every variable that loads. Returns the others, each with the reason."""
     header = json.load(_Record(source))
@@ -179,7 +226,7 @@ def load(shell: Any, source: BinaryIO) -> list[list[str]]:
         if path not in sys.path:
             sys.path.insert(index, path)
     importlib.invalidate_caches()
-    lost = header["lost"]
+    lost = [*header["lost"], *_load_module_state(header, early=True)]
     shared: list[Any] = []
     for name in header["names"]:
         record = _Record(source)
@@ -196,6 +243,8 @@ def load(shell: Any, source: BinaryIO) -> list[list[str]]:
             pass
         if problem:
             lost.append([name, "it could not be saved" if record.failed else problem])
+    _strings.clear()
+    lost += _load_module_state(header, early=False)
     shell.execution_count = header["execution_count"]
     # `setup` has run here too. Its connection works, but is not the one that cells used or bound.
     return [[name, "now as `setup` made it" if name in shell.user_ns else r] for name, r in lost]

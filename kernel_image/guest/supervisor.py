@@ -22,7 +22,7 @@ from .memory import Memory
 from .outbox import Outbox
 from .process import Launcher, fork_kernel, kill_all
 from .reactor import Reactor
-from .system import read_available, set_dumpable, write_all
+from .system import read_available, set_dumpable
 from .workspace import Answer, Workspace
 
 FLUSH_SECONDS = 0.01  # output waits this long for company, so a small cell is one write
@@ -38,6 +38,7 @@ class Supervisor:
     def __init__(self, config: Config, from_host: int, to_host: int, launcher: Launcher) -> None:
         self._config = config
         self._from_host, self._to_host = from_host, to_host
+        os.set_blocking(to_host, False)
         listeners = {"tools": tunnels.listen(tunnels.TOOLS_SOCKET)}
         if config["proxy"]:
             listeners["proxy"] = tunnels.listen(("127.0.0.1", 0))
@@ -88,10 +89,20 @@ class Supervisor:
 
     def _send(self, data: bytes) -> None:
         # This blocks, which is the back-pressure: the host reads whenever it is alive.
-        try:
-            write_all(self._to_host, data)
-        except OSError:
-            os._exit(0)
+        view = memoryview(data)
+        while view:
+            try:
+                view = view[os.write(self._to_host, view) :]
+            except BlockingIOError:
+                self._wait_for_host()
+            except OSError:
+                os._exit(0)
+
+    def _wait_for_host(self) -> None:
+        """A busy host can take longer to read than a cell takes to fill the memory."""
+        seconds = CLOSE_WATCH_SECONDS if self._checkpoints.writer else None
+        if not select.select([], [self._to_host], [], seconds)[1]:
+            self._checkpoints.hold_cell(self._memory.held(), self._in_cell)
 
     def _to_kernel(self, data: bytes) -> None:
         self._unsent += data

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from kernelpool import Pool
+from kernelpool import Limits, Pool
 from kernelpool.backends.docker import connect
 from support.waiting import eventually
 
@@ -59,17 +59,20 @@ def test_removed_container_comes_back_with_the_checkpoints_files(session):
     assert (result.value, result.state, result.workspace) == ("(7, 'mirrored')", *["restored"] * 2)
 
 
-def test_checkpoint_with_no_room_is_skipped_and_the_notice_says_how_far_back(session):
-    session.run("x = 'old'")
+def test_variable_with_no_room_is_reported_once_and_the_others_are_saved(make_pool, caplog):
+    session = make_pool(warm=0, checkpoints=True, limits=Limits(memory="256m")).lease()
+    assert session.run("small = 2; words = [str(n) for n in range(2_000_000)]").ok
     wait_until_saved(session)
-    assert session.run("x = 'new'; words = [str(n) for n in range(4_500_000)]").ok
-    # This touches every object, so a snapshot that stayed would double the memory.
-    assert session.run("sum(map(len, words))").ok
-    result = session.run("import os; os.abort()")
+    first = session.run("len(words)")
+    wait_until_saved(session)
 
-    assert result.state == "restored"
-    assert "2 finished cells ago" in result.notice
-    assert session.run("x").value == "'old'"
+    assert (first.value, first.state) == ("2000000", "kept")
+    assert "lost if the sandbox ends: words." in first.notice
+    assert session.run("small").notice is None
+    assert caplog.text.count("too large for the memory that is free") == 1
+    with session.fork() as fork:
+        result = fork.run("small")
+    assert (result.value, "words (too large" in result.notice) == ("2", True)
 
 
 def test_checkpoints_neither_change_the_state_nor_hold_up_a_cell(session):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from checkpoints import version1
+from checkpoints import version1, version1_arrays
 
-from kernelpool import AsyncPool, Checkpoint, LimitExceeded, Limits
+from kernelpool import AsyncPool, Checkpoint
 
 SAMPLE = Path(__file__).with_name("version1.checkpoint")
 
@@ -42,6 +42,13 @@ def test_version_1_sample_from_another_image_comes_back_whole(pool):
     with pool.lease(restore=Checkpoint.load(SAMPLE)) as session:
         assert [cell.source for cell in session.notebook().cells] == version1.CELLS
         assert_whole(session)
+
+
+def test_version_1_sample_with_shared_arrays_and_module_state_comes_back_whole(pool):
+    path, facts = SAMPLE.with_name("version1_arrays.checkpoint"), version1_arrays.FACTS
+    with pool.lease(restore=Checkpoint.load(path)) as session:
+        assert session.run("None").notice is None
+        assert {code: ok(session, code).value for code in facts} == facts
 
 
 def test_write_to_a_restored_frame_shows_in_no_other_and_a_figure_shows(session):
@@ -219,17 +226,6 @@ def test_host_never_unpickles(pool, shared_session, tmp_path, monkeypatch):
     with pool.lease(restore=Checkpoint.load(tmp_path / "saved")) as restored:
         assert "trap (" in restored.run("1").notice  # it ran, in there
     assert not marker.exists()
-
-
-def test_checkpoint_with_no_room_is_refused_and_harms_nothing(make_pool):
-    session = make_pool(warm=0, limits=Limits(memory="256m")).lease()
-    ok(session, "words = [str(n) for n in range(2_200_000)]")
-
-    with pytest.raises(LimitExceeded, match="memory was too short"):
-        session.checkpoint()
-
-    result = ok(session, "len(words)")
-    assert (result.value, result.state) == ("2200000", "kept")
 
 
 def flip(data, index):

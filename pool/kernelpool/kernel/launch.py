@@ -155,6 +155,7 @@ async def start_kernel(
                 await _preload(kernel, settings)
         if loaded is None or settings.setup:
             await _set_up(kernel, settings)
+        await _note_baseline(kernel, settings)
         kernel.refusals.clear()
         waiting.cancel()
         await promotion
@@ -215,6 +216,13 @@ def _failure(kernel: Kernel, settings: Settings, exchange: Exchange) -> BackendE
     why = words or death.detail or f"it ended with status {death.status}"
     image = f"The image {settings.image!r}" if settings.image else "The default image"
     return BackendError(f"{image} cannot run a kernel: {why}. {_NEEDS}")
+
+
+async def _note_baseline(kernel: Kernel, settings: Settings) -> None:
+    """Checkpoints hold only what changes in modules after this, and so none of the settings."""
+    exchange = await kernel.ask(Message("kernelpool_request", {"op": "baseline"}), START_SECONDS)
+    if exchange.reply is None:
+        raise _failure(kernel, settings, exchange)
 
 
 async def _set_up(kernel: Kernel, settings: Settings) -> None:

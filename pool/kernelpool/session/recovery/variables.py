@@ -21,7 +21,7 @@ from ..blob import Blob, Span
 from ..losses import Failure
 from . import records
 
-QUIET_SECONDS = 30.0  # pickling starts with a pass that sends nothing
+QUIET_SECONDS = 120.0  # pickling starts with a pass that sends nothing, and has its own limits
 IMPORT_SECONDS = 120.0  # unpickling imports all that the cells did, and giving up loses everything
 SECONDS_PER_BYTE = 1 / (2 * MIB)
 
@@ -62,7 +62,7 @@ async def pull(kernel: Kernel, tag: int) -> SavedVariables:
     deadline = time.monotonic() + QUIET_SECONDS
     window = deque(kernel.call("pull", tag=tag) for _ in range(3))
     try:
-        blob = Blob()
+        blob, received = Blob(), 0
         while True:
             answer = window.popleft()
             if not await settled(answer, deadline - time.monotonic()):
@@ -70,12 +70,15 @@ async def pull(kernel: Kernel, tag: int) -> SavedVariables:
             if not (frame := answer.result()) or "refused" in frame.meta:
                 for_memory = frame and frame.meta["refused"] == "memory"
                 raise VariablesError("save_memory" if for_memory else "save_cut_off")
+            if "restarted" in frame.meta:  # without the variable that it failed on
+                blob = Blob()
             await blob.write(frame.body)
             if blob.size > 2 * kernel.limits.memory:
                 raise VariablesError("too_large")
             if len(frame.body) < CHUNK:
                 return await in_thread(partial(_examine, blob.last(blob.size)))
-            deadline += CHUNK * SECONDS_PER_BYTE
+            if (received := received + CHUNK) <= 4 * kernel.limits.memory:
+                deadline += CHUNK * SECONDS_PER_BYTE
             window.append(kernel.call("pull", tag=tag))
     except OSError as error:
         raise VariablesError("host", str(error.strerror)) from error
