@@ -102,7 +102,7 @@ while True:  # until the store has had the variables of two of these cells
     session.run("n += 1")
     held = session._core.slot.recovery.variables
     first = first or held
-    if held is not first and session._core._autosave._saved > 1 and session._core._has_stored_state:
+    if held is not first and session._core._autosave._saved > 1 and session._core._store._has_state:
         break
 """)
     assert int(open_pool().lease("a").run("n").value) > 0

@@ -54,6 +54,6 @@ async def test_session_that_is_used_while_it_is_saved_stays_awake(stage, tmp_pat
     hibernator.suspend(session, insist=True)
     await hibernator.suspending[session]
 
-    assert await session._record.lease_id() == session.id
+    assert await session._store._record.lease_id() == session.id
     assert session.lifecycle.state is State.ACTIVE
     assert sorted(file.name for file in tmp_path.glob("*/*")) == ["lock", "manifest"]

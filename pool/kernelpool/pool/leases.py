@@ -101,8 +101,7 @@ class Leases:
             return known
         if known:  # another pool closed it, and used its key again
             known.end("superseded")
-        self._by_key[key] = session = self._new(key, State.SUSPENDED)
-        session.id = lease_id
+        self._by_key[key] = session = self._new(key, lease_id)
         return session
 
     async def asleep(self) -> list[LocalSession]:
@@ -142,16 +141,16 @@ class Leases:
                 await session.kernel()
         return session
 
-    def _new(self, key: str | None, state: State) -> LocalSession:
+    def _new(self, key: str | None, stored_id: str | None = None) -> LocalSession:
         record = self._store.record(key) if self._store and key else None
-        return LocalSession(key, self._settings, self, self._tasks, self, record, state)
+        return LocalSession(key, self._settings, self, self._tasks, self, record, stored_id)
 
     async def _open(
         self, key: str | None, restore: SavedState | None, deadline: float
     ) -> LocalSession:
         started = time.monotonic()
         await self._admit(deadline - started)
-        session = self._new(key, State.REPLACING)
+        session = self._new(key)
         self._beginning.add(key)
         try:
             await session.begin(restore, self._expired.get(key or ""))

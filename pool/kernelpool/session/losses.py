@@ -29,7 +29,8 @@ class NotSaved(NamedTuple):
     """What the automatic checkpoints lack. It is not lost, but would be with the sandbox."""
 
     what: Literal["store", "files", "variables", "variable"]
-    detail: str
+    why: str
+    name: str = ""  # of the one variable
 
 
 class Failure(NamedTuple):

@@ -78,11 +78,11 @@ def not_saved(notes: list[NotSaved]) -> list[str]:
         "variables": "The variables could not be saved, because {}, so the latest changes to them "
         "would not survive a crash.",
     }
-    told = [templates[note.what].format(note.detail) for note in notes if note.what in templates]
-    if names := [note.detail for note in notes if note.what == "variable"]:
+    told = [templates[note.what].format(note.why) for note in notes if note.what in templates]
+    if names := [f"{note.name} ({note.why})" for note in notes if note.what == "variable"]:
         told.append(
-            "Too large to save in the memory that is free, and so lost if the sandbox ends: "
-            f"{listing(names)}. The other variables are saved. Write what matters to a file."
+            f"These variables could not be saved, and would not survive a crash: {listing(names)}. "
+            "The others were saved."
         )
     return told
 

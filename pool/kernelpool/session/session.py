@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
 import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ..arguments import CellArguments
 from ..config import Settings
 from ..errors import Closed, LimitExceeded, StoreError, check_process, pool_closed
 from ..kernel import Kernel, Message
-from ..kernel.transfer import SandboxEnded, Transfer
+from ..kernel.transfer import Transfer
 from ..records import Variable
 from ..relay import OutputSink, Running
 from ..result import Result
-from ..tasks import Tasks, check_loop, log, settled
-from ..text import one_line
+from ..tasks import Tasks, check_loop, log
 from . import notices
+from .execution import inspection
 from .execution.cell import Cell
 from .execution.queue import RequestQueue
 from .expiry import Expiry
@@ -32,9 +31,10 @@ from .losses import Ended, Loss
 from .recovery.autosave import Autosave
 from .recovery.capture import Capture
 from .recovery.checkpoint import Checkpoint, SavedState, state_of
-from .recovery.record import SessionRecord, Stored, StoredView, is_too_old
+from .recovery.persistence import Persistence
+from .recovery.record import SessionRecord, StoredView
 from .recovery.slot import SandboxSlot, SandboxSource
-from .recovery.variables import NO_MEMORY, VariablesError
+from .recovery.variables import VariablesError
 from .workspace.files import AsyncFiles
 from .workspace.sandbox import SandboxWorkspace
 
@@ -70,12 +70,13 @@ class LocalSession:
         tasks: Tasks,
         owner: SessionOwner,
         record: SessionRecord | None = None,
-        state: State = State.REPLACING,
+        stored_id: str | None = None,
     ) -> None:
+        """With a `stored_id` it is the handle on a session that sleeps in the store."""
         self.key = key
-        self.id = secrets.token_hex(8)  # of this lease; a later session of the key has another
+        self.id = stored_id or secrets.token_hex(8)  # a later session of the key has another
         self.settings = settings
-        self.lifecycle = Lifecycle(state)
+        self.lifecycle = Lifecycle(State.SUSPENDED if stored_id else State.REPLACING)
         self.slot = SandboxSlot(self.lifecycle, settings, source, tasks)
         self.expiry = Expiry(settings, self._on_expiry)
         self.workspace = SandboxWorkspace(settings, self)
@@ -84,14 +85,20 @@ class LocalSession:
         self._tasks = tasks
         self._source = source
         self._owner = owner
-        self._record = record
-        self._has_stored_state = False
         self._pid = os.getpid()
         self._loop = asyncio.get_running_loop()
         self._queue = RequestQueue(settings)
         self._capture = Capture(self.slot, self._queue, self._base_state, settings, tasks)
-        write = self._save if record else None
-        self._autosave = Autosave(self.slot, self._queue, self._capture, write, settings, tasks)
+        self._saving = asyncio.Lock()
+        self._store = None
+        if record:
+            self._store = Persistence(
+                record, self.id, self.lifecycle, self._capture, self._saving, settings
+            )
+        write = self._store.save if self._store else None
+        self._autosave = Autosave(
+            self.slot, self._queue, self._capture, self._saving, write, settings, tasks
+        )
         self.slot.on_salvage = self._autosave.changed
         self._history = History()
         self._resuming: asyncio.Task[None] | None = None
@@ -160,12 +167,7 @@ class LocalSession:
                     self._autosave.cell_finished()
                 elif cell.is_code:
                     self._autosave.changed()
-        if (
-            self.lifecycle.state is State.REPLACING
-            and self.slot.recovers
-            and not self.slot.draining
-        ):
-            self.slot.replacement()
+        self.slot.replace_ahead()
         return result
 
     async def interrupt(self) -> None:
@@ -179,29 +181,11 @@ class LocalSession:
         return await self.slot.live()
 
     async def variables(self) -> list[Variable]:
-        request = Message("kernelpool_request", {"op": "variables"})
-        seconds = self.settings.control_timeout
-        for _ in range(2):  # if the kernel dies, its replacement answers
-            result = await self.request(cell := Cell(request, seconds, quiet=True))
-            if result.status == "timeout":
-                raise TimeoutError(errno.ETIMEDOUT, f"The kernel gave no answer in {seconds:g} s")
-            if cell.reply is not None:
-                rows: Any = cell.reply.get("rows")
-                return [
-                    Variable(*(one_line(str(text), 120) for text in row))
-                    for row in (rows[:1000] if isinstance(rows, list) else ())
-                    if isinstance(row, list) and len(row) == 3
-                ]
-        raise OSError(errno.EIO, f"The kernel died instead of answering. {result.notice}")
+        return await inspection.variables(self.request, self.settings.control_timeout)
 
     async def memory(self) -> int | None:
-        """The bytes that the sandbox says it holds, if it says so at once. This is not a use."""
-        if not (kernel := self.slot.kernel):
-            return None
-        answer = kernel.call("memory")
-        frame = answer.result() if await settled(answer, 1) else None
-        held = frame.meta.get("held") if frame else None
-        return held if type(held) is int and 0 < held <= self.settings.limits.memory else None
+        """This is not a use."""
+        return await inspection.memory(self.slot.kernel) if self.slot.kernel else None
 
     async def notebook(self) -> NotebookNode:
         with self.in_use():
@@ -213,11 +197,10 @@ class LocalSession:
     # For the workspace
 
     async def stored(self) -> StoredView | None:
-        if not (self._record and self.lifecycle.state is State.SUSPENDED):
+        if not (self._store and self.lifecycle.state is State.SUSPENDED):
             return None
         with self._unless_superseded():
-            view = await self._record.browse(self.id)
-        return view if view and not is_too_old(view.state, self.settings) else None
+            return await self._store.browse()
 
     async def files_changed(self, transfer: Transfer, *, whole: bool) -> None:
         if whole:
@@ -236,15 +219,15 @@ class LocalSession:
             async with self._queue.turn():
                 await self.resume()
                 # A task of its own: once the store's state is gone, so must the sandbox's be.
-                await asyncio.shield(self._tasks.spawn(self._wipe(), awaited=True))
+                wiping = self._tasks.spawn(self._wipe(), awaited=True)
+                self._queue.continue_in_background(None, wiping)
+                await asyncio.shield(wiping)
                 await self.slot.live()
 
     async def _wipe(self) -> None:
-        async with self._autosave.lock:
-            self.lifecycle.check_open()
-            if self._record:
-                await self._record.save(self.id, self._base_state(), or_clear=True)
-                self._has_stored_state = False
+        async with self._saving:
+            if self._store:
+                await self._store.save(self._base_state(), or_clear=True)
             self.lifecycle.check_open()
             self.lifecycle.fire(Trigger.NEEDS_SANDBOX)
             self._autosave.stop()
@@ -274,18 +257,12 @@ class LocalSession:
         history, born = list(self._history.cells), self.expiry.born
         return SavedState(self._owner.image, history=history, born=born, new=self.slot.is_new)
 
-    async def _save(self, state: SavedState) -> None:
-        assert self._record
-        self.lifecycle.check_open()
-        await self._record.save(self.id, state)
-        self._has_stored_state = not state.is_empty
-
     # The lifecycle
 
     async def begin(self, restore: SavedState | None, ended: str | None) -> None:
         """Get the first sandbox. `ended` is why the key's last session did, if the pool knows."""
-        if self._record:
-            ended = (await self._record.acquire(self.id)).tombstone or ended
+        if self._store:
+            ended = (await self._store.acquire()).tombstone or ended
         if restore:
             self._inherit(restore)
             await self.slot.live()
@@ -294,8 +271,8 @@ class LocalSession:
             self.slot.attach(await self._source.take())
         self.expiry.born = time.time()
         try:
-            if self._record:
-                await self._save(self._capture.held())
+            if self._store:
+                await self._store.save(self._capture.held())
         except StoreError as error:  # the key is marked all the same, so a loss will be reported
             log.warning("a new session could not be saved: %s", error)
             self._autosave.changed()
@@ -311,7 +288,7 @@ class LocalSession:
         A call that comes meanwhile keeps it awake. So does an error, and so do variables that
         cannot be saved, unless the pool must `insist`.
         """
-        assert self._record
+        assert self._store
         last = self.slot.draining
         if last:
             await self.expiry.until_unused()  # so that a file call is saved, or was refused
@@ -320,11 +297,13 @@ class LocalSession:
         self.lifecycle.fire(Trigger.SUSPEND)
         try:
             async with self._queue.turn():
-                await self._save_to_sleep(insist, last)
+                await self._store.save_to_sleep(
+                    insist, last, lambda: last or self.lifecycle.state is State.SUSPENDING
+                )
         except BaseException:
             self._stay_awake()
             if last and not self.closed:
-                self._record.release("unsaved")
+                self._store.release("unsaved")
             raise
         if last and self.lifecycle.state in (State.ACTIVE, State.REPLACING):
             self.lifecycle.fire(Trigger.SUSPEND)  # its sandbox ended meanwhile
@@ -334,25 +313,8 @@ class LocalSession:
             self._autosave.stop()
             self.slot.clear("asleep")
             self._history = History()
-            self._record.release("asleep")
+            self._store.release("asleep")
             self._owner.release_slot(self, "asleep")
-
-    async def _save_to_sleep(self, insist: bool, last: bool) -> None:
-        def is_called_off() -> bool:
-            return not last and self.lifecycle.state is not State.SUSPENDING
-
-        if is_called_off():
-            return
-        state = await self._capture.to_sleep(insist=insist, last=last)
-        if not insist and state.variables and NO_MEMORY in dict(state.variables.unsaved).values():
-            raise VariablesError("save_memory")
-        if state.is_empty and "workspace" in state.lost and self._has_stored_state:
-            raise SandboxEnded("Its sandbox has ended, so the store keeps its earlier state.")
-        async with self._autosave.lock:
-            if not is_called_off():  # else a file call may have saved a later state
-                await self._save(state)
-            if not is_called_off():
-                self._autosave.stop()
 
     def _stay_awake(self) -> None:
         if self.lifecycle.state is State.SUSPENDING:
@@ -373,23 +335,19 @@ class LocalSession:
         self.lifecycle.check_open()
 
     async def _resume(self) -> None:
-        assert self._record
+        assert self._store
         stored = None
         try:
             with self._unless_superseded():
-                stored = await self._record.acquire(self.id)
+                stored = await self._store.acquire()
             await self._owner.acquire_slot(self)
         except BaseException:
             if not self.closed:
-                self._record.release(stored.status if stored else "awake")
+                self._store.release(stored.status if stored else "awake")
                 self.lifecycle.fire(Trigger.RESUME_FAILED)
             raise
         self.lifecycle.fire(Trigger.LOADED)
-        self._adopt(stored)
-
-    def _adopt(self, stored: Stored) -> None:
         state, ended = stored.outcome(self.settings)
-        self._has_stored_state = bool(state and not state.is_empty)
         if state and not ended:
             self._inherit(state)
             self.slot.is_new = state.new
@@ -398,13 +356,7 @@ class LocalSession:
             self._begin_empty(ended)
         self.expiry.start(state.born if state and state.born else time.time())
         if not state:
-            self._tasks.spawn(self._save_first_state())
-
-    async def _save_first_state(self) -> None:
-        """So that the store knows this lease, and holds no state that has ended."""
-        async with self._autosave.lock:
-            if self._record and not (self.closed or self.lifecycle.asleep):
-                await self._record.save(self.id, self._capture.held(), or_clear=True)
+            self._tasks.spawn(self._store.save_fresh_start())
 
     @contextlib.contextmanager
     def _unless_superseded(self) -> Iterator[None]:
@@ -426,14 +378,13 @@ class LocalSession:
         if os.getpid() != self._pid or self.closed:
             return
         check_loop(self._loop)
-        if self._record:
-            await asyncio.shield(self._tasks.spawn(self._delete(self._record), awaited=True))
+        if self._store:
+            await asyncio.shield(self._tasks.spawn(self._delete(self._store), awaited=True))
         self.end()
 
-    async def _delete(self, record: SessionRecord) -> None:
+    async def _delete(self, store: Persistence) -> None:
         with contextlib.suppress(Closed), self._unless_superseded():
-            await record.delete(self.id, None, awaited=True)
-            self._record = None
+            await store.delete()
             self.end()
 
     def _on_expiry(self, reason: str) -> None:
@@ -443,7 +394,7 @@ class LocalSession:
             self.end(reason)
 
     def end(self, reason: str = "closed") -> None:
-        """Close it at once. Its stored state goes in the background, unless the pool is closing."""
+        """Close it at once."""
         if self.closed:
             return
         self.lifecycle.close(closed := Closed(notices.ending(reason, self.settings), reason))
@@ -452,10 +403,8 @@ class LocalSession:
         self.expiry.cancel()
         self._autosave.stop()
         self.slot.clear(reason)
-        if self._record and reason == "pool_closed":
-            self._record.release("awake")
-        elif self._record and reason != "superseded":
-            self._record.delete(self.id, reason if reason == "lifetime" else None, awaited=False)
+        if self._store:
+            self._store.session_ended(reason)
         self._owner.session_closed(self, closed)
         for callback in self.on_close:
             callback()

@@ -36,8 +36,6 @@ async def find(request: Request, segment: str, create: bool = False) -> LocalSes
         if not session or session.id != lease:
             closed = None if session else await tenant.why_gone(name)
             raise closed or Closed("The session has ended, or the service was restarted.")
-        if session.lifecycle.asleep:  # it takes the handle's id, so the handle learns of its end
-            session.id = lease[:16]
     elif create:
         session = await tenant.find_or_lease(name)
     elif not (session := await tenant.get(name)):

@@ -17,7 +17,7 @@ class RequestQueue:
         self.current: Cell | None = None  # the caller's cell that has the turn
         self._overdue_seconds = max(settings.timeout, settings.control_timeout)
         self._lock = asyncio.Lock()
-        self._background: tuple[Cell, asyncio.Task[Any]] | None = None
+        self._background: tuple[Cell | None, asyncio.Task[Any]] | None = None
 
     @contextlib.asynccontextmanager
     async def turn(self, cell: Cell | None = None) -> AsyncIterator[None]:
@@ -30,14 +30,15 @@ class RequestQueue:
             finally:
                 self.current = None
 
-    def continue_in_background(self, cell: Cell, task: asyncio.Task[Any]) -> None:
-        """The next turn begins only when this request, which outlasts its own turn, has ended."""
+    def continue_in_background(self, cell: Cell | None, task: asyncio.Task[Any]) -> None:
+        """The next turn begins only when this work, which outlasts its own turn, has ended."""
         self._background = (cell, task)
 
-    async def _finish(self, cell: Cell, task: asyncio.Task[Any]) -> None:
+    async def _finish(self, cell: Cell | None, task: asyncio.Task[Any]) -> None:
         # It needs no deadline of its own, as a kernel that is busy between cells harms nobody.
         # One that keeps a caller waiting would have overrun that caller's cell as well.
         if not await settled(task, self._overdue_seconds):
-            cell.halt("timeout")
+            if cell:
+                cell.halt("timeout")
             await settled(task, None)
         self._background = None

@@ -20,7 +20,7 @@ from .capture import Capture
 from .checkpoint import SavedState
 from .slot import SandboxSlot
 from .state import COLLECT_DELAY
-from .variables import NO_MEMORY, VariablesError
+from .variables import CRASHED, NO_MEMORY, STALLED, VariablesError
 
 REST_SECONDS = 0.25  # between two writes to the store
 RETRY_SECONDS = 2.0
@@ -32,11 +32,12 @@ class Autosave:
         slot: SandboxSlot,
         queue: RequestQueue,
         capture: Capture,
+        lock: asyncio.Lock,
         write: Callable[[SavedState], Awaitable[None]] | None,
         settings: Settings,
         tasks: Tasks,
     ) -> None:
-        self.lock = asyncio.Lock()  # held from taking a state until it is in the store
+        self._lock = lock
         self._slot = slot
         self._queue = queue
         self._capture = capture
@@ -93,7 +94,7 @@ class Autosave:
             change = self._changes
             await self._slot.recovery.settle()
             try:
-                async with self.lock:
+                async with self._lock:
                     with contextlib.suppress(SandboxEnded):  # the salvage will have the files
                         await self._copy_files(self._slot.kernel)
                     await self._store()
@@ -110,7 +111,7 @@ class Autosave:
             return self.changed()
         self._file_calls = call = self._file_calls + 1
         try:
-            async with self.lock:
+            async with self._lock:
                 if self._file_calls_saved < call:  # else a concurrent call's save has covered it
                     latest = self._file_calls
                     await self._copy_files(transfer.kernel)
@@ -149,12 +150,13 @@ class Autosave:
         if recovery.failure and recovery.behind and self._slot.is_live:
             found.add(NotSaved("variables", notices.failure(recovery.failure)))
         unsaved = recovery.variables.unsaved if recovery.variables else ()
-        found |= {NotSaved("variable", name) for name, why in unsaved if why == NO_MEMORY}
+        # Not what has no pickle at all: most analyses leave a closed file or a generator about.
+        worth_telling = (pair for pair in unsaved if pair[1] in (NO_MEMORY, CRASHED, STALLED))
+        found |= {NotSaved("variable", why, name) for name, why in worth_telling}
         for each in sorted(found - self._reported):
             self._slot.notes.append(each)
-            # A variable's name is the user's, and so stays out of the log.
-            why = NO_MEMORY if each.what == "variable" else error if each.what == "store" else ""
-            log.warning("a checkpoint is incomplete (%s): %s", each.what, why or each.detail)
+            why = error if each.what == "store" else each.why  # never the user's name for a thing
+            log.warning("a checkpoint is incomplete (%s): %s", each.what, why)
         self._slot.notes[:] = [
             note for note in self._slot.notes if note in found or note not in self._reported
         ]

@@ -13,7 +13,7 @@ from ...kernel import Kernel, Message
 from ...kernel.transfer import SandboxEnded, Transfer
 from ...tasks import Tasks, settled
 from ...text import one_line
-from ..lifecycle import Lifecycle, Trigger
+from ..lifecycle import Lifecycle, State, Trigger
 from ..losses import Loss, NotSaved, PendingLosses, Stopped
 from ..tools import ToolDispatcher
 from ..workspace.copy import WorkspaceCopy
@@ -142,6 +142,11 @@ class SandboxSlot:
         if not self._replacing or self._replacing.done():
             self._replacing = self._tasks.spawn(self._replace(), awaited=True)
         return self._replacing
+
+    def replace_ahead(self) -> None:
+        """If the session needs a sandbox, get one before its next call does."""
+        if self.lifecycle.state is State.REPLACING and self.recovers and not self.draining:
+            self.replacement()
 
     def cancel_replacement(self) -> None:
         if self._replacing:

@@ -1,0 +1,83 @@
+"""One keyed session's reads and writes of the store."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from ...config import Settings
+from ...kernel.transfer import SandboxEnded
+from ..lifecycle import Lifecycle
+from .capture import Capture
+from .checkpoint import SavedState
+from .record import SessionRecord, Status, Stored, StoredView, is_too_old
+from .variables import NO_MEMORY, VariablesError
+
+
+class Persistence:
+    """`lock` is held from taking a state until it is in the store, so none overtakes a later."""
+
+    def __init__(
+        self,
+        record: SessionRecord,
+        lease: str,
+        lifecycle: Lifecycle,
+        capture: Capture,
+        lock: asyncio.Lock,
+        settings: Settings,
+    ) -> None:
+        self._record, self._lease = record, lease
+        self._lifecycle = lifecycle
+        self._capture = capture
+        self._lock = lock
+        self._settings = settings
+        self._has_state = self._deleted = False
+
+    async def acquire(self) -> Stored:
+        stored = await self._record.acquire(self._lease)
+        self._has_state = bool(stored.state and not stored.state.is_empty)
+        return stored
+
+    async def browse(self) -> StoredView | None:
+        view = await self._record.browse(self._lease)
+        return view if view and not is_too_old(view.state, self._settings) else None
+
+    async def save(self, state: SavedState, *, or_clear: bool = False) -> None:
+        """The caller has the lock."""
+        self._lifecycle.check_open()
+        await self._record.save(self._lease, state, or_clear=or_clear)
+        self._has_state = not state.is_empty
+
+    async def save_fresh_start(self) -> None:
+        """So that the store knows this lease, and holds no state that has ended."""
+        async with self._lock:
+            if not (self._lifecycle.closed or self._lifecycle.asleep):
+                await self.save(self._capture.held(), or_clear=True)
+
+    async def save_to_sleep(self, insist: bool, last: bool, wanted: Callable[[], bool]) -> None:
+        """The caller has the turn. `insist` and `last` are as for Capture."""
+        if not wanted():
+            return
+        state = await self._capture.to_sleep(insist=insist, last=last)
+        if not insist and state.variables and NO_MEMORY in dict(state.variables.unsaved).values():
+            raise VariablesError("save_memory")
+        if state.is_empty and "workspace" in state.lost and self._has_state:
+            raise SandboxEnded("Its sandbox has ended, so the store keeps its earlier state.")
+        async with self._lock:
+            if wanted():  # else a file call may have saved a later state
+                await self.save(state)
+
+    def release(self, status: Status) -> None:
+        self._record.release(status)
+
+    async def delete(self) -> None:
+        await self._record.delete(self._lease, None, awaited=True)
+        self._deleted = True
+
+    def session_ended(self, reason: str) -> None:
+        """Its stored state goes in the background, unless the pool is closing."""
+        if reason == "pool_closed":
+            self._record.release("awake")
+        elif reason != "superseded" and not self._deleted:
+            told = reason if reason == "lifetime" else None
+            self._record.delete(self._lease, told, awaited=False)
