@@ -405,3 +405,29 @@ def test_damaged_manifest_is_refused_until_its_session_is_closed(
     assert manifest.read_bytes() == damaged
     pool.get("a").close()
     assert list(folder.iterdir()) == []
+
+
+def test_files_in_tmp_are_said_to_be_gone_after_a_crash_and_after_sleep(open_pool):
+    gone = "Files in /tmp and ~ are gone, such as /tmp/{}."
+    with open_pool() as pool:
+        session = pool.lease("a")
+        session.run("open('/tmp/first.csv', 'w').write('x')")
+        assert gone.format("first.csv") in session.run("import os; os.abort()").notice
+        session.run("open('/tmp/second.csv', 'w').write('x')")
+    assert open_pool().lease("a").run("1").notice == gone.format("second.csv")
+
+
+def test_variable_that_cannot_be_saved_is_reported_once(make_pool, caplog):
+    session = make_pool(checkpoints=True).lease()
+    session.run("import os\nclass Bomb:\n    def __reduce__(self): os.abort()\nbomb = Bomb()")
+    notices = []
+    for _ in range(2):
+        saved(session)
+        notices.append(session.run("1").notice)
+    assert notices == [
+        "These variables could not be saved, and would not survive a crash: "
+        "bomb (saving it crashed). The others were saved.",
+        None,
+    ]
+    assert caplog.text.count("saving it crashed") == 1
+    assert "bomb" not in caplog.text

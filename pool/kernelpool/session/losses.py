@@ -55,6 +55,7 @@ class Loss:
     ] = "gone"
     report: CopyReport | None = None
     files_error: str = ""
+    scratch: tuple[str, ...] = ()  # some of the files that cells had left in /tmp and ~
     carried: str = ""  # the notice that a checkpoint came with
 
     @property

@@ -107,6 +107,7 @@ def loss(facts: Loss, settings: Settings, *, in_this_cell: bool = False) -> str:
         _missing(facts.missing),
         facts.carried,
         left_behind(facts.report) if facts.report else "",
+        _scratch(facts.scratch),
         advice if in_this_cell else "",
     )
     return " ".join(filter(None, sentences))
@@ -229,6 +230,10 @@ def _files(facts: Loss) -> str:
         "older": "the files in /workspace are as they were at the last checkpoint",
         "unrestorable": f"not all files could be put back ({facts.files_error})",
     }.get(facts.files, "")
+
+
+def _scratch(paths: tuple[str, ...]) -> str:
+    return f"Files in /tmp and ~ are gone, such as {listing(list(paths))}." if paths else ""
 
 
 def left_behind(report: CopyReport) -> str:

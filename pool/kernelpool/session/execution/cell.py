@@ -221,6 +221,7 @@ class Cell:
             told.append(hints.explain(error, stdout[-2000:] + stderr[-2000:], settings) or "")
         if not death:
             told.append(hints.not_returned(exchange))
+            slot.scratch = tuple(dict.fromkeys([*exchange.outside, *slot.scratch]))[:3]
         if self.is_code and not self._abandoned:
             self._notes, slot.notes = [] if death else slot.notes, []
             self._is_first, slot.is_new = slot.is_new, False

@@ -45,6 +45,7 @@ class SandboxSlot:
         self.recovery = RecoveryState(settings, tasks)
         self.losses = PendingLosses()
         self.notes: list[NotSaved] = []  # for the next result too
+        self.scratch: tuple[str, ...] = ()  # the latest files that cells left in /tmp and ~
         self.is_new = False  # the session began empty, and has given no result yet
         self.draining = False  # the pool is closing, so no call begins and no sandbox starts
         self.on_salvage: Callable[[], None] = lambda: None
@@ -126,7 +127,7 @@ class SandboxSlot:
         if not stop or death.cause not in ("stopped", "unresponsive"):
             stop, reason = None, "oom" if death.cause in ("oom", "host_oom") else "crashed"
         report = await recovery.salvage(kernel) if self.recovers else None
-        self._loss = loss = Loss(stop or death, report=report)
+        self._loss = loss = Loss(stop or death, report=report, scratch=self.scratch)
         loss.files = "salvaged" if report else "older" if recovery.files.count else "unreachable"
         if recovery.behind and not recovery.variables:
             loss.variables, loss.failure = "unsaved", recovery.failure
@@ -216,6 +217,6 @@ class SandboxSlot:
         self._release(reason)
 
     def _release(self, reason: str) -> None:
-        kernel, self.kernel = self.kernel, None
+        kernel, self.kernel, self.scratch = self.kernel, None, ()
         if kernel:
             self._source.retire(kernel, reason)
