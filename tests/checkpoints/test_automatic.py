@@ -67,7 +67,7 @@ def test_variable_with_no_room_is_reported_once_and_the_others_are_saved(make_po
     wait_until_saved(session)
 
     assert (first.value, first.state) == ("2000000", "kept")
-    assert "lost if the sandbox ends: words." in first.notice
+    assert "would not survive a crash: words (too large" in first.notice
     assert session.run("small").notice is None
     assert caplog.text.count("too large for the memory that is free") == 1
     with session.fork() as fork:

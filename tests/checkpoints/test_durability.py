@@ -417,12 +417,13 @@ def test_files_in_tmp_are_said_to_be_gone_after_a_crash_and_after_sleep(open_poo
     assert open_pool().lease("a").run("1").notice == gone.format("second.csv")
 
 
-def test_variable_that_cannot_be_saved_is_reported_once(make_pool, caplog):
-    session = make_pool(checkpoints=True).lease()
+@pytest.mark.parametrize("automatic", [True, False])
+def test_variable_that_cannot_be_saved_is_reported_once(automatic, make_pool, caplog):
+    session = make_pool(checkpoints=automatic).lease()
     session.run("import os\nclass Bomb:\n    def __reduce__(self): os.abort()\nbomb = Bomb()")
     notices = []
     for _ in range(2):
-        saved(session)
+        saved(session) if automatic else session.checkpoint()
         notices.append(session.run("1").notice)
     assert notices == [
         "These variables could not be saved, and would not survive a crash: "

@@ -148,7 +148,7 @@ def test_cap_and_expiry_drop_the_oldest_and_its_key_is_told(open_pool, folder):
     assert (folder / "not ours").exists()
 
 
-UNSAVABLE = "import os\nclass Bomb:\n    def __reduce__(self): os.abort()\nbomb = Bomb()"
+UNSAVABLE = "import os; os.register_at_fork(after_in_child=os.abort)"
 
 
 def test_variables_that_cannot_be_saved_sleep_as_of_the_automatic_checkpoint(open_pool):

@@ -238,13 +238,15 @@ class LocalSession:
             async with self._queue.turn():
                 await self.kernel()
                 try:
-                    return Checkpoint(replace(await self._capture.now(), born=None, new=False))
+                    state = await self._capture.now()
                 except VariablesError as error:
                     self.check_open()
                     raise LimitExceeded(
                         f"The variables could not be saved, because {error}. "
                         "Delete the large ones, or raise the limits."
                     ) from None
+        self._autosave.report_failures(saved=state.variables)
+        return Checkpoint(replace(state, born=None, new=False))
 
     async def fork(self, key: str | None) -> LocalSession:
         return await self._owner.lease(key, state_of(await self.checkpoint()))

@@ -20,7 +20,7 @@ from .capture import Capture
 from .checkpoint import SavedState
 from .slot import SandboxSlot
 from .state import COLLECT_DELAY
-from .variables import CRASHED, NO_MEMORY, STALLED, VariablesError
+from .variables import CRASHED, NO_MEMORY, STALLED, SavedVariables, VariablesError
 
 REST_SECONDS = 0.25  # between two writes to the store
 RETRY_SECONDS = 2.0
@@ -129,9 +129,9 @@ class Autosave:
             if self._write:
                 await self._write(self._capture.held())
         except StoreError as error:
-            self._report_failures(error)
+            self.report_failures(error)
             raise
-        self._report_failures()
+        self.report_failures()
 
     async def _copy_files(self, kernel: Kernel | None) -> None:
         if not (kernel and kernel.alive):
@@ -140,7 +140,9 @@ class Autosave:
         transfer = Transfer(kernel, self._settings.control_timeout, fatal=False)
         await self._slot.recovery.copy_files(transfer)
 
-    def _report_failures(self, error: StoreError | None = None) -> None:
+    def report_failures(
+        self, error: StoreError | None = None, saved: SavedVariables | None = None
+    ) -> None:
         """Each goes to the next result and to the log once, for as long as it lasts."""
         recovery, found = self._slot.recovery, set()
         if error:
@@ -149,7 +151,8 @@ class Autosave:
             found.add(NotSaved("files", str(recovery.report.host_error.strerror)))
         if recovery.failure and recovery.behind and self._slot.is_live:
             found.add(NotSaved("variables", notices.failure(recovery.failure)))
-        unsaved = recovery.variables.unsaved if recovery.variables else ()
+        saved = saved or recovery.variables
+        unsaved = saved.unsaved if saved else ()
         # Not what has no pickle at all: most analyses leave a closed file or a generator about.
         worth_telling = (pair for pair in unsaved if pair[1] in (NO_MEMORY, CRASHED, STALLED))
         found |= {NotSaved("variable", why, name) for name, why in worth_telling}
