@@ -1,5 +1,6 @@
 """Making, finding and losing a snapshot, each in a cache of its own."""
 
+import dataclasses
 import logging
 import os
 import shutil
@@ -10,7 +11,7 @@ import pytest
 
 from kernelpool import BackendError, Limits, snapshot
 from kernelpool.kernel import launch
-from kernelpool.snapshot import cache, making
+from kernelpool.snapshot import cache, making, recipe
 from support.cells import evaluate
 from support.copies import IS_COPY
 
@@ -106,6 +107,20 @@ def test_snapshot_that_fails_the_self_test_is_not_used_nor_tried_again_at_once(
         make_pool(snapshot=True)
     assert caplog.text.count("Making a startup snapshot") == 1
     assert not list(folder.glob("*.snapshot"))
+
+
+def test_thread_from_an_import_means_no_snapshot(make_pool, monkeypatch):
+    monkeypatch.setattr(recipe, "_REVIEWED", {"polars"})
+    with pytest.raises(BackendError, match=r"a thread \(.*\) was started while the kernel loaded"):
+        make_pool(snapshot=True, preload=["polars"])
+
+
+def test_image_that_was_made_again_gets_no_snapshot_of_the_old_one(make_pool):
+    pool = make_pool(snapshot=True)
+    backend = pool._core._backend
+    backend._image = dataclasses.replace(backend._image, id=backend._image.name)
+    assert not is_copy(pool)
+    assert pool.stats().snapshot == "off: the image was made again"
 
 
 @pytest.mark.parametrize(

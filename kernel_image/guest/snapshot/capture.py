@@ -54,8 +54,6 @@ def fork() -> int:
 
 def save(own_path: str) -> list[memoryview] | None:
     """The pieces of a program that becomes this process; or None, in such a copy."""
-    if threading.active_count() > 1:
-        raise Unsuitable("a thread was started while the kernel loaded")
     saved = ctypes.create_string_buffer(_CONTEXT_SIZE)
     handlers = _signal_handlers()
     thread_id = c_void_p()
@@ -72,8 +70,18 @@ def save(own_path: str) -> list[memoryview] | None:
         program = layout.Program(own_path, [region for region in regions if region.is_vdso])
         for region, data in _read(channel, theirs, regions):
             program.add(region, data)
+    _check_threads()
     setcontext = ctypes.cast(_libc.setcontext, c_void_p).value or 0
     return program.finish(bounds, _libc.pthread_self(), setcontext, ctypes.addressof(saved))
+
+
+def _check_threads() -> None:
+    """A copy would lack those that did not stop for the fork. jemalloc is known to cope."""
+    for thread in os.listdir("/proc/self/task"):
+        with open(f"/proc/self/task/{thread}/comm") as comm:
+            name = comm.read().strip()
+        if int(thread) != os.getpid() and name != "jemalloc_bg_thd":
+            raise Unsuitable(f"a thread ({name}) was started while the kernel loaded")
 
 
 def _system_call(*arguments: Any) -> int:

@@ -22,7 +22,7 @@ PROGRAM_SIZE = 2**21  # room for the table and its constants; the pages follow
 _PARKING = BASE + PROGRAM_SIZE  # where the vDSO waits while all else is unmapped
 _PARKING_SIZE = 2**20
 _END_OF_MEMORY = 2**47 - PAGE
-_POOL = 16384
+POOL = 16384
 _ZEROS = bytes(PAGE)
 _SNAPSHOT_FD, _LIBRARY_FD = 3, 4
 
@@ -91,12 +91,12 @@ def regions(pid: int) -> list[Region]:
 
 def _is_python_pool(data: memoryview, at: int) -> bool:
     """By the last fields of CPython's pool_header, which follow from the size of its blocks."""
-    if not 0 <= at <= len(data) - _POOL:
+    if not 0 <= at <= len(data) - POOL:
         return False
     size_class, next_offset, last_offset = struct.unpack_from("III", data, at + 36)
     block = 16 * (size_class + 1)
     return bool(
-        size_class < 32 and last_offset == _POOL - block and next_offset % block == 48 % block
+        size_class < 32 and last_offset == POOL - block and next_offset % block == 48 % block
     )
 
 
@@ -104,7 +104,7 @@ def _runs(region: Region, data: memoryview) -> Iterator[tuple[str, int, int]]:
     """An anonymous region in parts, each to "map", "read" or leave "zero", with its offsets."""
 
     def treatment(at: int) -> str:
-        if region.path == "[heap]" or _is_python_pool(data, at - (region.start + at) % _POOL):
+        if region.path == "[heap]" or _is_python_pool(data, at - (region.start + at) % POOL):
             return "map"
         return "zero" if data[at : at + PAGE].tobytes() == _ZEROS else "read"
 

@@ -9,6 +9,7 @@ import stat
 import struct
 from collections.abc import Iterable
 
+from ..scratch import HOME
 from ..system import libc
 from . import Unsuitable
 
@@ -79,7 +80,7 @@ class Files:
             elif stat.S_ISREG(mode):
                 with open(entry, "rb") as file:
                     self._entries.append((entry.path, mode, file.read()))
-            else:
+            elif not (stat.S_ISLNK(mode) and folder == HOME):  # each supervisor makes those
                 raise Unsuitable(f"the kernel made {entry.path}, which is not a plain file")
 
     def restore(self) -> None:

@@ -16,11 +16,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from .. import frames, supervisor, warmup, worker
+from .. import frames, scratch, supervisor, warmup, worker
 from ..config import Config, Order
 from ..process import Launcher
 from ..system import write_all
-from . import Unsuitable, capture, layout
+from . import Unsuitable, capture, heap, layout
 from .identity import Identity
 from .resources import Descriptors, Files, Libraries
 
@@ -61,6 +61,9 @@ def _make(
         os.close(placeholder)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     config = order["config"]
+    named_folders = set(filter(os.path.isdir, os.environ.values()))  # such as HOME
+    scratch.link_image_home()
+    heap.keep_large_blocks()
     with _recording_environment() as names:
         kernel = worker.boot(config, link, acks, control)
         if kernel.shell is None:
@@ -90,6 +93,7 @@ def _make(
         os.environ.update(real["env"])
         kernel.serve()
 
+    heap.fill_holes()
     pieces = capture.save(order["path"])
     if pieces is None:
         try:
@@ -100,7 +104,7 @@ def _make(
     report = {
         "modules": [name for name in order["preload"] if name in sys.modules],
         "environment": sorted(names),
-        "paths": sorted(_paths_in_use(config["workspace"]) | {*files.paths}),
+        "paths": sorted(_paths_in_use(config["workspace"], [*named_folders, *files.paths])),
     }
     return report, pieces
 
@@ -128,8 +132,8 @@ def _recording_environment() -> Iterator[set[str]]:
         os.environ.__class__ = ordinary
 
 
-def _paths_in_use(workspace: str) -> set[str]:
+def _paths_in_use(workspace: str, others: list[str]) -> set[str]:
     """Where a mount could have changed what was loaded."""
     libraries = {os.path.dirname(each.path) for each in layout.regions(os.getpid()) if each.is_file}
     shadows = {f"{workspace}/{name.partition('.')[0]}" for name in sys.modules}
-    return {*sys.path, *libraries, *shadows} - {"", workspace}
+    return {*sys.path, *libraries, *shadows, *others} - {"", workspace}

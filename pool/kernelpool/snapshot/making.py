@@ -106,6 +106,8 @@ async def _run_template(sandbox: Sandbox, order: Order, file: IO[bytes]) -> Cont
         pass
     finally:
         ending = await asyncio.shield(sandbox.destroy())
+    if ending.engine_lost:
+        raise BackendError("the engine went away")
     last_words = one_line(ending.stderr.strip().rpartition("\n")[2])
     why = "it ran out of memory" if ending.oom else last_words or f"status {ending.exit_code}"
     raise SnapshotFailed(f"the template ended early ({why})")

@@ -22,10 +22,11 @@ LARGE_PRELOAD = (
     *("seaborn", "scipy.stats", "scipy.optimize", "scipy.signal"),
     *("sklearn.cluster", "sklearn.decomposition", "sklearn.ensemble", "sklearn.linear_model"),
     *("sklearn.metrics", "sklearn.model_selection", "sklearn.pipeline", "sklearn.preprocessing"),
-    *("statsmodels.api", "statsmodels.formula.api", "openpyxl"),
+    "openpyxl",
 )
 
 # The packages whose import is known to leave no state but what the guest renews in each copy.
+# Polars starts threads as it is imported, and statsmodels.api imports it.
 _REVIEWED = frozenset(name.partition(".")[0] for name in LARGE_PRELOAD) | {"PIL", "pyarrow"}
 
 # What their C code, and libc, take from the environment as they load. The template itself reports
@@ -34,6 +35,7 @@ _READ_BY_C = (
     *("ARROW_", "AWS_", "BLIS_", "FREETYPE_", "GFORTRAN_", "GLIBC", "GOMP_", "GOTO", "HB_", "JE_"),
     *("KMP_", "LANG", "LC_", "LOCPATH", "MALLOC_", "MIMALLOC_", "MKL_", "NPY_", "NUMPY_", "OMP_"),
     *("OPENBLAS_", "OPENSSL_", "PANDAS_", "PYTHON", "SCIPY_", "TZ"),
+    *("ACC_DEVICE_", "AZURE_LOG", "PSUTIL_", "SSLKEYLOGFILE", "XML_"),
 )
 
 
@@ -101,7 +103,8 @@ def recipe_for(settings: Settings, spec: Spec, engine: Engine) -> Recipe:
 
 def check_fit(contents: Contents, settings: Settings, spec: Spec) -> None:
     """The template had no `env` and no mounts. Refuse if they could have changed what it did."""
-    _check_environment(name for name in settings.env or () if name in contents.environment)
+    names = launch.guest_config(settings)["env"]
+    _check_environment(name for name in names if name in contents.environment)
     for target, path in itertools.product(spec.mounts.values(), contents.paths):
         if f"{target}/".startswith(f"{path}/") or path.startswith(f"{target}/"):
             raise NoSnapshot(f"the mount at {target} could change what a kernel loads as it starts")

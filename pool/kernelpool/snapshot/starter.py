@@ -20,11 +20,15 @@ MOST_FAILURES = 3  # in a row, of copies where a normal start then worked
 
 class Starter:
     def __init__(self, backend: Backend, engine: Engine, spec: Spec, settings: Settings) -> None:
-        self.status = "on"  # or "off: " and the reason
         self._backend, self._engine, self._spec, self._settings = backend, engine, spec, settings
         self._snapshot: Snapshot | None = None
-        self._has_worked = False
+        self._reason: NoSnapshot | None = None  # why there is none
+        self._has_logged = self._has_worked = False
         self._failures = 0
+
+    @property
+    def status(self) -> str:
+        return f"off: {self._reason}" if self._reason else "on"
 
     async def open(self) -> None:
         """Find the snapshot, or make it. Only with snapshot=True is it an error to have none."""
@@ -37,6 +41,11 @@ class Starter:
             check_fit(self._snapshot.contents, self._settings, self._spec)
         except NoSnapshot as reason:
             self._turn_off(reason)
+            if self._settings.snapshot is True:
+                raise BackendError(
+                    f"The pool cannot use a startup snapshot: {reason}. "
+                    "With snapshot='auto' it starts its sandboxes without one."
+                ) from None
 
     async def start(self, needed: asyncio.Event) -> Kernel:
         """A kernel that is ready for a lease. Failing or cancelled, this leaves no sandbox."""
@@ -53,8 +62,12 @@ class Starter:
             if self._failures >= MOST_FAILURES:
                 if not failure.__cause__:  # the engine started it, so the fault is the file's
                     self._snapshot.distrust()
-                self.close()
-                self._report(SnapshotFailed(str(failure)))
+                self._turn_off(SnapshotFailed(str(failure)))
+        # Only now: where no sandbox can start, the snapshot is not what the user must hear of.
+        if self._reason and not self._has_logged:
+            self._has_logged = True
+            level = logging.WARNING if isinstance(self._reason, SnapshotFailed) else logging.INFO
+            log.log(level, "Sandboxes start without a snapshot: %s", self._reason)
         return kernel
 
     def close(self) -> None:
@@ -89,14 +102,4 @@ class Starter:
 
     def _turn_off(self, reason: NoSnapshot) -> None:
         self.close()
-        if self._settings.snapshot is True:
-            raise BackendError(
-                f"The pool cannot use a startup snapshot: {reason}. "
-                "With snapshot='auto' it starts its sandboxes without one."
-            )
-        self._report(reason)
-
-    def _report(self, reason: NoSnapshot) -> None:
-        self.status = f"off: {reason}"
-        level = logging.WARNING if isinstance(reason, SnapshotFailed) else logging.INFO
-        log.log(level, "Sandboxes start without a snapshot: %s", reason)
+        self._reason = reason
