@@ -11,6 +11,7 @@ import functools
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 from typing import Any
 
 from . import spawning
@@ -40,6 +41,19 @@ def _adapt_altair(altair: Any) -> None:
     for name in _ALTAIR_RENDERERS:
         altair.renderers.register(name, render)
     altair.renderers.enable("default")
+
+
+def _adapt_pandas(pandas: Any) -> None:
+    """`read_excel` warns unless it is told the engine, and does not try calamine by itself."""
+    if not find_spec("python_calamine"):
+        return
+    readers = dict.fromkeys(("xlsx", "xls", "ods", "xlsb"), "calamine")
+    for suffix, usual in (("xlsx", "openpyxl"), ("ods", "odf"), ("xlsb", "pyxlsb")):
+        if find_spec(usual):
+            readers[suffix] = usual
+    with contextlib.suppress(ValueError):  # before 2.2 it knows no calamine
+        for suffix, reader in readers.items():
+            pandas.set_option(f"io.excel.{suffix}.reader", reader)
 
 
 def _adapt_tqdm(notebook: Any) -> None:
@@ -88,6 +102,7 @@ def _display_figure(figure: Any) -> None:
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "plotly.io._renderers": _adapt_plotly,
     "altair": _adapt_altair,
+    "pandas": _adapt_pandas,
     "multiprocessing.spawn": spawning.adapt,
     "tqdm.notebook": _adapt_tqdm,
     "matplotlib.pyplot": _adapt_pyplot,

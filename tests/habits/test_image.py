@@ -3,7 +3,7 @@
 import pytest
 
 from kernelpool import Limits, Pool
-from support.cells import evaluate
+from support.cells import evaluate, value_of
 
 FRAME = """
 import io, pandas as pd
@@ -20,13 +20,32 @@ CELLS = {
         "pd.read_html(io.StringIO('<table><tr><th>n<tr><td>8'), flavor='bs4')[0].n.tolist()",
         [8],
     ),
+    "excel": (
+        "crops.to_excel('new.xlsx'); pd.read_excel('new.xlsx').hectares.tolist()",
+        [12, 30, 3],
+    ),
+    "open-document": (
+        """
+import zipfile
+kind = "application/vnd.oasis.opendocument.spreadsheet"
+with zipfile.ZipFile("sheet.ods", "w") as sheet:
+    sheet.writestr("mimetype", kind)
+    sheet.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+    sheet.writestr("content.xml", '''<table:table table:name="s"><table:table-row>
+<table:table-cell office:value-type="float" office:value="6"></table:table-cell>
+</table:table-row></table:table>''')
+pd.read_excel("sheet.ods", header=None).values.tolist()
+""",
+        [[6]],
+    ),
     "old-excel": (
         """
 import xlwt
 book = xlwt.Workbook(); book.add_sheet("s").write(0, 0, 17); book.save("old.xls")
-[pd.read_excel("old.xls", header=None, engine=e).values.tolist() for e in (None, "calamine")]
+import xlrd
+pd.read_excel("old.xls", header=None).values.tolist(), xlrd.open_workbook("old.xls")[0].nrows
 """,
-        [[[17]], [[17]]],
+        ([[17]], 1),
     ),
     "polars": (
         """
@@ -152,7 +171,8 @@ def analyst(pool_options):
 @pytest.mark.parametrize("kind", CELLS)
 def test_library_does_its_everyday_job(analyst, kind):
     code, value = CELLS[kind]
-    assert evaluate(analyst, code) == value
+    result = analyst.run(code)
+    assert (value_of(result), result.stderr) == (value, "")
 
 
 @pytest.mark.parametrize("kind", SHOWN)
@@ -202,3 +222,8 @@ for n in range(80):
 """
     description = make_pool(setup=setup, warm=0).describe()
     assert [n for n in range(80) if f"mine{n} 1.0" not in description] == [79]
+
+
+@pytest.mark.parametrize("module, instead", [("fpdf", "reportlab"), ("fitz", "pdfplumber")])
+def test_library_that_is_left_out_has_its_substitute_named(analyst, module, instead):
+    assert f"Use {instead}" in analyst.run(f"import {module}").notice

@@ -42,7 +42,7 @@ import cloudpickle, ipykernel.kernelapp, jedi, pandas as pd, requests, scipy.sta
 from sklearn.linear_model import LinearRegression
 pd.DataFrame({"x": [1, 2, 3], "y": [2, 4, 6]}).to_parquet("/tmp/a.parquet")
 pd.read_parquet("/tmp/a.parquet").to_excel("/tmp/a.xlsx")
-table = pd.read_excel("/tmp/a.xlsx")
+table = pd.read_excel("/tmp/a.xlsx", engine="openpyxl")
 print(round(LinearRegression().fit(table[["x"]], table.y).coef_[0], 6), compiled)
 """)
     assert (done.stdout, done.stderr) == ("2.0 []\n", "")

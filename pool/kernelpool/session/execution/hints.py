@@ -17,6 +17,13 @@ _NO_NETWORK = re.compile(
     "|No matching distribution found"
 )
 _NO_OPTIONAL = re.compile(r"Missing optional dependency|`Import \S+` failed")
+# What the default image has in the place of a library that it leaves out.
+_SUBSTITUTES = {
+    **dict.fromkeys(("fpdf", "weasyprint", "pdfkit"), "reportlab"),
+    **dict.fromkeys(("fitz", "pymupdf", "pdf2image", "tabula", "camelot"), "pdfplumber"),
+    **dict.fromkeys(("xgboost", "lightgbm", "catboost"), "sklearn's HistGradientBoosting models"),
+    **dict.fromkeys(("cv2", "skimage"), "PIL or scipy.ndimage"),
+}
 _NO_PROCESSES = re.compile(
     "can't start new thread|[Cc]annot fork|fork: retry|pthread_create failed"
 )
@@ -59,7 +66,9 @@ def explain(error: CellError | None, printed: str, settings: Settings) -> str | 
         name = re.search("['`](?:Import )?([^'`]+)['`]", error.value[:2000])
         missing = f"The module {one_line(name[1], 80)!r}" if name else "That package"
         install = " If a package index is an allowed host, `%pip install` works." * bool(hosts)
-        return f"{missing} is not installed here. Use one that is (see `%pip list`).{install}"
+        other = _SUBSTITUTES.get(name[1]) if name and settings.image is None else None
+        advice = other or "one that is (see `%pip list`)"
+        return f"{missing} is not installed here. Use {advice}.{install}"
     if error.name == "StdinNotImplementedError" or text == "EOFError: EOF when reading a line":
         return "Nobody can answer input() here. Put the value in the code, or in a file."
     if error.name == "MemoryError" or error.name.endswith("ArrayMemoryError"):
