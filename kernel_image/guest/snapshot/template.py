@@ -69,7 +69,7 @@ def _make(
         if kernel.shell is None:
             raise Unsuitable("this version of ipykernel or IPython needs threads from its start")
         with contextlib.suppress(ImportError):  # or each sandbox would compile them
-            for name in ("checkpoints", "namespace"):
+            for name in ("module_state", "namespace", "checkpoints"):
                 importlib.import_module(f"..{name}", __package__)
         warmup.prepare(kernel.shell, order["preload"], required=False)
 
