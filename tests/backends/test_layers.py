@@ -42,6 +42,11 @@ def assert_goes_on_with_its_files(chat: Session) -> None:
     assert result.stdout == "False kept\n", result.to_text()
 
 
+def test_snapshot_is_in_use_or_says_why_not(layered_pool: Pool, layer: str) -> None:
+    expected = {"gvisor": "off: gVisor", "userns_remap": "on", "tls": "off: the sandboxes run on"}
+    assert layered_pool.stats().snapshot.startswith(expected[layer])
+
+
 def test_analysis_with_files_both_ways_and_a_plot(chat: Session) -> None:
     chat.files.write("in.csv", "group,n\na,1\na,2\nb,5\n")
     code = """
