@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test test-unit lint bench soak crash-test fuzz test-builds test-cgroup2 test-kubernetes
-.PHONY: test-image test-image-embedded test-tools
+.PHONY: test-image test-image-embedded test-snapshots test-tools
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -18,6 +18,7 @@ demo: .venv/.package  ## Run the demo
 test: test-tools  ## Run the tests
 	options=$$($(BIN)/python scripts/ensure-engine --for-tests) && \
 	KERNELPOOL_BASE=host $(MAKE) -j 2 test-image test-image-embedded && \
+	KERNELPOOL_BASE=host $(MAKE) test-snapshots && \
 	$(BIN)/python -m pytest -n 3 --dist loadfile -m "not slow" $$options
 
 # It leaves out the tests of third-party clients, whose imports are slow.
@@ -26,7 +27,7 @@ test-unit: .venv/.dev  ## Run the tests that need no engine and no root
 	  -p asyncio -p timeout -p support.unit_only \
 	  --ignore tests/protocols --ignore tests/recipes --ignore tests/server/test_schema.py
 
-test-builds: test-tools  ## Test the Compose file, a custom image and a push
+test-builds: test-tools  ## Test the Compose file, a custom image, a push and each Python
 	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: .venv/.dev  ## Check style, types and the direction of imports
@@ -65,6 +66,8 @@ test-image:
 	$(BIN)/kernelpool image build
 test-image-embedded:
 	[ "$$(uname) $$(id -u)" != "Linux 0" ] || $(BIN)/kernelpool image build --backend oci
+test-snapshots:
+	$(BIN)/python -c 'import kernelpool as k; [k.Pool(warm=0, preload=p).close() for p in (None, ())]'
 
 test-tools: .venv/.dev
 	scripts/install-test-tools
