@@ -29,6 +29,12 @@ def test_api_page_runs(tmp_path):
     assert re.search(r"north +8", run_blocks("docs/api.md", tmp_path))
 
 
+def test_structured_page_runs(tmp_path):
+    table, chart = run_blocks("docs/structured.md", tmp_path).splitlines()
+    assert table == "['region', 'total'] [['north', 8], ['south', 4]] 2"
+    assert chart.startswith("matplotlib Sales [{'label': 'north', 'group': 'total', 'value': 8")
+
+
 def test_checkpoints_page_runs(tmp_path):
     run_blocks("docs/checkpoints.md", tmp_path)
     assert (tmp_path / "chat.checkpoint").exists()

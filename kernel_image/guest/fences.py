@@ -5,9 +5,14 @@ from __future__ import annotations
 import ast
 import re
 
-_FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})[ \t]*\{?\.?([\w+-]*)[^`]*")
+_FENCE = re.compile(r"[ \t]*(?:`{3,9}|~{3,9})[ \t]?\{?([\w+-]{0,20})[^`]*")
 _PYTHON = re.compile(r"(i?py(thon)?3?|pycon|tool_code)?", re.IGNORECASE)
 _SHELLS = ("bash", "sh", "shell")
+# Comments and whole strings, and as the one group a triple quote that is not closed.
+_TOKENS = re.compile(
+    r"""#.*|"{3}(?:\\.|[^\\])*?"{3}|'{3}(?:\\.|[^\\])*?'{3}|("{3}|'{3})"""
+    r"""|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+)
 
 
 def without_fences(lines: list[str]) -> list[str]:
@@ -17,17 +22,17 @@ def without_fences(lines: list[str]) -> list[str]:
         return lines
     code: list[str] = []
     outside: list[str] = []
-    inside, languages = False, []
+    inside, quote, languages = False, "", []
     for line in lines:
-        fence = _FENCE.fullmatch(line)
-        if not fence or _ends_in_string(code if inside else outside):
+        if quote or not (fence := _FENCE.fullmatch(line)):
+            quote = _open_quote(quote + line)
             (code if inside else outside).append(line)
         elif inside:
             inside = False
         else:
             inside = True
-            languages.append(fence[2].lower())
-            code += outside if _is_code(outside, bare_fence=not fence[2]) else []
+            languages.append(fence[1].lower())
+            code += outside if _is_code(outside, bare_fence=not fence[1]) else []
             outside = []
     code += outside if _is_code(outside, bare_fence=False) else []
     if len(languages) == 1 and languages[0] in _SHELLS:
@@ -35,11 +40,9 @@ def without_fences(lines: list[str]) -> list[str]:
     return code if languages and all(map(_PYTHON.fullmatch, languages)) else lines
 
 
-def _ends_in_string(lines: list[str]) -> bool:
+def _open_quote(line: str) -> str:
     """Code that writes a report has fences of its own, between triple quotes."""
-    tokens = r"""(?s)#[^\n]*|\"\"\"(?:\\.|.)*?\"\"\"|'''(?:\\.|.)*?'''|(\"\"\"|''')"""
-    short_strings = r"""|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
-    return any(re.findall(tokens + short_strings, "".join(lines)))
+    return next(filter(None, _TOKENS.findall(line)), "")
 
 
 def _is_code(lines: list[str], bare_fence: bool) -> bool:

@@ -122,6 +122,9 @@ class SandboxKernel(IPythonKernel):
         sys.path[index:index] = ["", self._workspace]
         self.shell.first_path = tuple(sys.path)
         self.shell.input_transformer_manager.cleanup_transforms.insert(0, fences.without_fences)
+        # `get_ipython` is a builtin outside cells too. pandas chooses its display options by that,
+        # also when it is preloaded or a checkpoint imports it.
+        self.shell.builtin_trap.__enter__()
         libraries.adapt()
         nested_loops.allow()
         self._keep_async_context()
@@ -185,9 +188,6 @@ class SandboxKernel(IPythonKernel):
         return reply
 
     def _operate(self, stream: Any, ident: Any, request: dict[str, Any]) -> None:
-        # As in a cell, `get_ipython` is a builtin. pandas chooses its display options by that,
-        # whether it is preloaded or a checkpoint imports it.
-        with self.shell.builtin_trap:
-            reply = operations.perform(self.shell, request["content"])
+        reply = operations.perform(self.shell, request["content"])
         assert self.session
         self.session.send(stream, "kernelpool_reply", reply, request, ident)

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import io
 import json
 import os
 import subprocess
@@ -13,7 +14,9 @@ import httpx2
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from PIL import Image
 
+from kernelpool.server.mcp.images import header_of
 from support.server import OTHER_TOKEN, TOKEN, Server
 from support.waiting import eventually_async
 
@@ -92,6 +95,7 @@ async def test_a_conversation_over_stdio():
     async with spawn() as client:
         assert client.protocol_version == NEWEST
         await converse(client)
+        await follow_progress(client)
 
 
 async def test_plots_and_image_files_come_as_images(server):
@@ -110,6 +114,91 @@ async def test_plots_and_image_files_come_as_images(server):
         text, large = (await client.call_tool("run_python", {"code": odd})).content
         assert "1 image not shown" in text.text
         assert large.mime_type == "image/gif"
+
+
+def sizes_of(result):
+    assert len(result.model_dump_json()) < 1_000_000
+    return [Image.open(io.BytesIO(base64.b64decode(c.data))).size for c in result.content[1:]]
+
+
+async def test_large_images_are_scaled_and_a_result_stays_under_a_megabyte(server):
+    code = """
+import os
+from PIL import Image
+noise = Image.frombytes('RGB', (700, 700), os.urandom(3 * 700 * 700))
+noise.resize((2400, 1200), 0).save('photo.bmp.png', compress_level=1)
+display(Image.new('P', (5000, 100)), noise, Image.new('RGBA', (30, 20)), noise, noise)
+Image.new('1', (9000, 9000)).save('vast.png')
+print('😀' * 9000)
+"""
+    async with connect(server) as client:
+        wide, first, small, *others = sizes_of(await client.call_tool("run_python", {"code": code}))
+        assert (wide, small, len(others)) == ((2000, 40), (30, 20), 2)
+        assert all(300 < width == height <= 700 for width, height in (first, *others))
+        ((width, height),) = sizes_of(
+            await client.call_tool("read_file", {"path": "photo.bmp.png"})
+        )
+        assert 500 < width <= 2000
+        assert height == pytest.approx(width / 2, abs=2)
+        assert "too little memory" in await call(client, "read_file", failed=True, path="vast.png")
+        liar = "import _kernelpool.pictures as p; p.scale = lambda shell, data, **_: {'data': data}"
+        text = await call(client, "run_python", code=f"{liar}\nImage.new('L', (2001, 1))")
+        assert "1 image not shown: it is too large" in text
+        assert await call(client, "run_python", code="noise.size") == "(700, 700)"
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "options"),
+    [
+        *[(kind, "RGB", {}) for kind in ("png", "gif", "jpeg", "webp")],
+        ("jpeg", "L", {"progressive": True, "comment": b"\xff\xc0" * 9}),
+        ("webp", "RGB", {"lossless": True}),
+        ("webp", "RGBA", {}),
+    ],
+)
+def test_header_gives_the_type_and_the_size_and_a_cut_one_gives_nothing(kind, mode, options):
+    Image.new(mode, (2345, 67)).save(file := io.BytesIO(), kind, **options)
+    data, header = file.getvalue(), (f"image/{kind}", 2345, 67)
+    assert header_of(data) == header
+    assert {header_of(data[:size]) for size in range(300)} == {None, header}
+
+
+async def follow_progress(client):
+    """The cell goes on only once the client has been told of its line."""
+    seen, told = [], asyncio.Event()
+
+    async def on_progress(progress, total, message):
+        seen.append(progress)
+        if message == "page 2":
+            told.set()
+
+    code = "import os, time\nprint('page 1\\npage 2')\n"
+    code += "while not os.path.exists('go'): time.sleep(0.02)\nos.remove('go')"
+    running = asyncio.create_task(
+        client.call_tool("run_python", {"code": code}, progress_callback=on_progress)
+    )
+    await asyncio.wait_for(told.wait(), 120)
+    await call(client, "write_file", path="go", content="")
+    assert (await running).content[0].text.startswith("page 1\npage 2")
+    assert seen == sorted(set(seen))
+
+
+async def test_progress_comes_while_a_cell_runs_in_both_eras(server):
+    for mode in ("legacy", NEWEST):
+        async with connect(server, query="?session=progress", mode=mode) as client:
+            await follow_progress(client)
+    server.http.delete("/v1/sessions/progress").raise_for_status()
+
+
+def test_client_that_takes_only_json_gets_it_although_it_asked_for_progress(server):
+    accept = {"Accept": "application/json"}
+    opened = server.http.post("/mcp", json=INITIALIZE, headers=accept)
+    headers = accept | {"Mcp-Session-Id": opened.headers["mcp-session-id"]}
+    body = request("run_python", code="import time; time.sleep(1); 5")
+    body["params"]["_meta"] = {"progressToken": 1}
+    reply = server.http.post("/mcp", json=body, headers=headers)
+    server.http.delete("/mcp", headers=headers).raise_for_status()
+    assert reply.json()["result"]["content"][0]["text"] == "5"
 
 
 async def test_awkward_files_and_arguments_get_a_cause(server):
@@ -212,6 +301,7 @@ def test_bad_requests_are_refused(server):
 
 async def test_a_full_pool_and_a_deadline_are_told_to_the_model(small_server):
     async with connect(small_server) as first, connect(small_server) as second:
+        await call(first, "run_python", code="import time; time.sleep(3.2)", timeout=60)
         assert "3 s" in await call(first, "run_python", failed=True, code="while True: pass")
         assert "1 of 1 leased" in await call(second, "run_python", failed=True, code="1")
 

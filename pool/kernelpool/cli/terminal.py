@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 import sys
 
+from ..rendering import Page
 from ..result import Output, Result
 from ..text import without_escapes
 from .errors import say
 
 _UNFINISHED_ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40})?\Z")
+# Without the way back up, each redrawing of an inner bar would take a new line.
+_NESTED_BAR = re.compile(r"\n{1,9}(\r[^\n\x1b]*)(?:\x1b\[A)+")
 _LIMIT_FLAGS = {"timeout": "--timeout", "oom": "--memory"}
 
 
@@ -26,12 +29,11 @@ class Printer:
             text = self._held.pop(name, "") + output["text"]
             if unfinished := _UNFINISHED_ESCAPE.search(text):
                 text, self._held[name] = text[: unfinished.start()], unfinished[0]
-            self._write(name, text)
+            self._write(name, _NESTED_BAR.sub(r"\1", text))
         elif output["output_type"] == "error":
             self._write_lines("stderr", _error_text(output))
         elif output["data"]:
-            alone = Result(status="ok", exit_code=0, outputs=[output])
-            self._write_lines("stdout", alone.to_text(max_chars=2**30))
+            self._write_lines("stdout", Page([output]).text(2**30))
 
     def finish(self, result: Result) -> None:
         """After the cell: its notice, if it has one. That is for a model, which has no flags."""

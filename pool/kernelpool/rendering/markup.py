@@ -20,7 +20,7 @@ _TAG = re.compile(r"</?[A-Za-z!?][^<>]*>")
 _REPLACEMENTS = [
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in (
-        (r"\s+", " "),
+        (r"\s+|&nbsp;", " "),
         (rf"</t[dh]> ?<t[dh]{_ATTRIBUTES}", " | "),
         (rf"<li{_ATTRIBUTES}", "\n- "),
         (rf"<img{_ATTRIBUTES}", "[image]"),
@@ -50,7 +50,7 @@ def text_of_html(page: str) -> str:
             pieces.append(_OPAQUE.get(name, ""))
         has_script |= name == "script"
     pieces.append(_flow(page[at:]))
-    lines = html.unescape(_LONG_NUMBER.sub("", "".join(pieces))).replace("\xa0", " ").split("\n")
+    lines = html.unescape(_LONG_NUMBER.sub("", "".join(pieces))).split("\n")
     text = "\n".join(line.rstrip() for line in lines if line.strip())
     return text or ("[HTML that a script draws]" if has_script else "")
 

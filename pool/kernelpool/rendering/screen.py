@@ -94,9 +94,10 @@ class Screen:
             self._erase(self._row, self._row + 1)
         elif action == "J" and not number:
             self._erase(self._row + (not self._returned), len(self._rows))
+            del self._rows[self._row + 1 :]
         elif action in "HJ" and (action == "J" or number <= 1):
             # What came before the first clearing stays, as in a terminal's scrollback.
-            self._top = len(self._rows) if self._top is None else self._top
+            self._top = len(self._rows) if self._top is None else min(self._top, len(self._rows))
             self._erase(self._top, len(self._rows))
             del self._rows[self._top :]
             self._row = len(self._rows)
