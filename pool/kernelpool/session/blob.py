@@ -8,11 +8,14 @@ from __future__ import annotations
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
 from ..kernel_image.guest.frames import CHUNK
-from ..tasks import in_thread
+from ..limits import KIB
+from ..tasks import in_thread, read_in_thread
+
+_SMALL = 64 * KIB  # to move less through the page cache costs less than the switch to a thread
 
 
 class HostError(OSError):
@@ -47,8 +50,11 @@ class Blob:
             self.size = size
 
     async def write(self, data: bytes) -> None:
-        """`append`, off the event loop."""
-        await in_thread(lambda: self.append(data))
+        """`append`, for the event loop."""
+        if len(data) < _SMALL:
+            self.append(data)
+        else:
+            await in_thread(lambda: self.append(data))
 
     def last(self, size: int) -> Span:
         return Span(self, self.size - size, size)
@@ -62,3 +68,11 @@ class Span(NamedTuple):
     def chunks(self) -> Iterator[bytes]:
         for offset in range(0, self.size, CHUNK):
             yield os.pread(self.blob.fd, min(CHUNK, self.size - offset), self.start + offset)
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        """`chunks`, for the event loop."""
+        if self.size < _SMALL:
+            yield b"".join(self.chunks())
+        else:
+            async for chunk in read_in_thread(self.chunks()):
+                yield chunk

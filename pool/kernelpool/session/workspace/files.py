@@ -97,9 +97,7 @@ class AsyncFiles:
             target = workspace_path(join(target, name))
         found = await in_thread(lambda: host_files.plan_upload(origin, target))
         check_size(self._workspace, source, sum(entry.size for entry, _ in found))
-        await self._workspace.transfer(
-            lambda t: t.store((e, host_files.chunks_at(at)) for e, at in found)
-        )
+        await self._workspace.transfer(lambda transfer: transfer.store(host_files.uploads(found)))
 
     async def download(self, path: HostPath, destination: HostPath | None = None) -> Path:
         """Copy a file or a folder to the host, and return where it is. Links are left out.
@@ -128,12 +126,12 @@ class AsyncFiles:
             folders = [] if is_one else ["", *(e.path for e in entries if e.is_dir)]
 
             async def sink(file: Entry, offset: int, data: bytes) -> None:
-                relative = files[file.path].path
-                await in_thread(lambda: writer.write(relative, file.size, offset, data))
+                await writer.add(files[file.path].path, file.size, offset, data)
 
             try:
                 await in_thread(lambda: [writer.folder(folder) for folder in folders])
                 await transfer.fetch((e._replace(path=at) for at, e in files.items()), sink)
+                await writer.flush()
             finally:
                 writer.discard()
             return root

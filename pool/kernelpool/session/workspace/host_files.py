@@ -7,16 +7,20 @@ import errno
 import os
 import secrets
 import stat
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import IO, BinaryIO
 
 from ...errors import LimitExceeded
 from ...kernel.paths import join, workspace_path
-from ...kernel.transfer import Entry
+from ...kernel.transfer import Entry, Upload
 from ...kernel_image.guest.frames import CHUNK
-from ...limits import MAX_FILES
+from ...limits import KIB, MAX_FILES
 from ...tasks import in_thread
+
+# A switch to a thread costs more than a small file does, so several share one.
+_BATCH = 64
+_SMALL = 16 * KIB
 
 
 def plan_upload(source: Path, target: str) -> list[tuple[Entry, Path]]:
@@ -54,12 +58,35 @@ async def chunks_at(path: Path) -> AsyncIterator[bytes]:
             yield chunk
 
 
+def uploads(found: list[tuple[Entry, Path]]) -> Iterator[Upload]:
+    """The files of a plan, each read when it is nearly due."""
+    starts: dict[Path, bytes] = {}
+
+    def read_starts(first: int) -> None:
+        for entry, path in found[first : first + _BATCH]:
+            if entry.is_file:
+                with path.open("rb") as file:
+                    starts[path] = file.read(_SMALL)
+
+    async def chunks(index: int, path: Path) -> AsyncIterator[bytes]:
+        if path not in starts:
+            await in_thread(lambda: read_starts(index))
+        if len(start := starts.pop(path)) < _SMALL:
+            yield start
+        else:
+            async for chunk in chunks_at(path):
+                yield chunk
+
+    return ((entry, chunks(index, path)) for index, (entry, path) in enumerate(found))
+
+
 class DownloadWriter:
     """Writes a download under one path. A file appears whole or not at all, never executable."""
 
     def __init__(self, root: Path) -> None:
         self._root = self._target = root
         self._partial: tuple[Path, BinaryIO] | None = None
+        self._pending: list[tuple[str, int, int, bytes]] = []
 
     def folder(self, relative: str) -> Path:
         path = self._root
@@ -71,6 +98,21 @@ class DownloadWriter:
                 raise PermissionError(errno.EACCES, "A download does not follow links", str(path))
             path.mkdir(exist_ok=True)
         return path
+
+    async def add(self, relative: str, size: int, offset: int, data: bytes) -> None:
+        """`write`, for the event loop. End with `flush`."""
+        self._pending.append((relative, size, offset, data))
+        if len(data) >= _SMALL or len(self._pending) >= _BATCH:
+            await self.flush()
+
+    async def flush(self) -> None:
+        chunks, self._pending = self._pending, []
+
+        def write() -> None:
+            for chunk in chunks:
+                self.write(*chunk)
+
+        await in_thread(write)
 
     def write(self, relative: str, size: int, offset: int, data: bytes) -> None:
         """A chunk of the file at `relative`, or of the root itself if that is empty."""
