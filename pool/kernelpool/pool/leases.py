@@ -101,6 +101,7 @@ class Leases:
             return known
         if known:  # another pool closed it, and used its key again
             known.end("superseded")
+        self._expired.pop(key, None)
         self._by_key[key] = session = self._new(key, lease_id)
         return session
 

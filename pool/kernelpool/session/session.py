@@ -299,8 +299,8 @@ class LocalSession:
         self.lifecycle.fire(Trigger.SUSPEND)
         try:
             async with self._queue.turn():
-                await self._store.save_to_sleep(
-                    insist, last, lambda: last or self.lifecycle.state is State.SUSPENDING
+                status = await self._store.save_to_sleep(
+                    insist or last, last, lambda: last or self.lifecycle.state is State.SUSPENDING
                 )
         except BaseException:
             self._stay_awake()
@@ -315,7 +315,7 @@ class LocalSession:
             self._autosave.stop()
             self.slot.clear("asleep")
             self._history = History()
-            self._store.release("asleep")
+            self._store.release(status)
             self._owner.release_slot(self, "asleep")
 
     def _stay_awake(self) -> None:
@@ -338,14 +338,13 @@ class LocalSession:
 
     async def _resume(self) -> None:
         assert self._store
-        stored = None
         try:
             with self._unless_superseded():
                 stored = await self._store.acquire()
             await self._owner.acquire_slot(self)
         except BaseException:
             if not self.closed:
-                self._store.release(stored.status if stored else "awake")
+                self._store.release(None)
                 self.lifecycle.fire(Trigger.RESUME_FAILED)
             raise
         self.lifecycle.fire(Trigger.LOADED)
@@ -399,6 +398,7 @@ class LocalSession:
         """Close it at once."""
         if self.closed:
             return
+        asleep = self.lifecycle.asleep
         self.lifecycle.close(closed := Closed(notices.ending(reason, self.settings), reason))
         if self._resuming and self._resuming is not asyncio.current_task():
             self._resuming.cancel()
@@ -406,7 +406,7 @@ class LocalSession:
         self._autosave.stop()
         self.slot.clear(reason)
         if self._store:
-            self._store.session_ended(reason)
+            self._store.session_ended(reason, asleep=asleep)
         self._owner.session_closed(self, closed)
         for callback in self.on_close:
             callback()

@@ -141,7 +141,7 @@ class Folder:
             raise ValueError(_unreadable(home / "manifest", problem)) from None
 
     def tombstone(self, home: Path) -> str | None:
-        """Why the key's state went, if nobody closed it."""
+        """Why the key's last state went, if nobody closed it."""
         try:
             reason = home.with_suffix(".gone").read_bytes()
         except FileNotFoundError:
@@ -291,12 +291,16 @@ class Claim:
             if time.monotonic() >= deadline:
                 raise key_in_use(folder)
             time.sleep(0.01)
-        folder.set_claimed(home, True)
-        self.head = _head(home)
-        if self._made and self.head and not (self.head.manifest or self.head.format_1):
-            self.head = None
-        self._blobs = self.head.manifest.blobs if self.head and self.head.manifest else {}
+        try:
+            head = _head(home)
+        except OSError:
+            self.lock.close()
+            raise
+        has_state = head and (head.manifest or head.format_1 or head.error)
+        self.head = head if has_state or not self._made else None  # as it was found
+        self._blobs = head.manifest.blobs if head and head.manifest else {}
         self._packer = Packer()
+        folder.set_claimed(home, True)
 
     def _try_lock(self) -> bool:
         path = self._home / "lock"
@@ -337,6 +341,13 @@ class Claim:
     def mark(self, status: Status) -> None:
         """An empty file, which a full disk still has room for."""
         (self._home / status).touch(0o600)
+
+    def unmark_awake(self) -> None:
+        """For a key whose session did not wake after all."""
+        if not self.head:
+            self.delete()
+        elif self.head.status == "asleep":
+            self.mark("asleep")
 
     def save(self, key: str, lease: str, state: SavedState) -> None:
         """The blobs that are new, and then the manifest. A failure leaves the earlier state."""

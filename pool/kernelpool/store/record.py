@@ -84,6 +84,7 @@ class Record:
         self._store, self._folder, self._key, self._tasks = store, store.folder, key, tasks
         self._home = store.folder.home(key)
         self._claim: Claim | None = None
+        self._owner = ""  # the lease that has the claim
         self._size = 0  # of what is stored, for the deadlines
         self._last: asyncio.Task[Any] | None = None
         self._busy = threading.Lock()  # a job that missed its deadline may still be running
@@ -122,7 +123,14 @@ class Record:
         return head.lease if head else None
 
     async def tombstone(self) -> str | None:
-        return await self._queue(lambda: self._folder.tombstone(self._home), "read")
+        def job() -> str | None:
+            # Format 1 left one beside an earlier state, and so does a deletion that is cut short.
+            return None if self._folder.head(self._home) else self._folder.tombstone(self._home)
+
+        return await self._queue(job, "read")
+
+    def _claim_of(self, lease: str) -> Claim | None:
+        return self._claim if self._owner == lease else None
 
     def _take(self, lease: str) -> Claim:
         """Own the key, unless it has passed to another lease."""
@@ -134,12 +142,19 @@ class Record:
             except Closed:
                 claim.close()
                 raise
-            self._claim = claim
+            self._claim, self._owner = claim, lease
+        if self._owner != lease:
+            raise Closed(SUPERSEDED, "superseded")
         return self._claim
 
-    def _release(self) -> None:
-        claim, self._claim = self._claim, None
-        if claim:
+    def _release(self, lease: str, status: Status | None = "awake") -> None:
+        if claim := self._claim_of(lease):
+            self._claim = None
+            with contextlib.suppress(OSError):  # then it is taken for one whose owner was killed
+                if not status:
+                    claim.unmark_awake()
+                elif status != "awake":
+                    claim.mark(status)
             claim.close()
 
     async def acquire(self, lease: str) -> Stored:
@@ -149,7 +164,7 @@ class Record:
                 state = self._folder.load(self._home, head) if head else None
                 claim.mark_awake()
             except BaseException:
-                self._release()
+                self._release(lease, None)
                 raise
             if not head:
                 return Stored(None, "asleep", self._folder.tombstone(self._home))
@@ -159,39 +174,33 @@ class Record:
 
     async def save(self, lease: str, state: SavedState, *, or_clear: bool = False) -> None:
         def job() -> None:
-            if not self._claim:
+            if not (claim := self._claim_of(lease)):
                 raise Closed("The session was closed.")
             try:
-                self._claim.save(self._key, lease, state)
+                claim.save(self._key, lease, state)
             except OSError:
                 if or_clear:
-                    return self._claim.clear()
+                    return claim.clear()
                 with contextlib.suppress(OSError):  # the key is still marked as awake
-                    self._claim.mark("unsaved")
+                    claim.mark("unsaved")
                 raise
 
         self._size = state.size
         await self._queue(job, "written", state.size)
 
-    def release(self, status: Status) -> None:
-        def job() -> None:
-            with contextlib.suppress(OSError):  # then it is taken for one whose owner was killed
-                if self._claim and status != "awake":
-                    self._claim.mark(status)
-            self._release()
-
-        self._queue(job, "written", awaited=False)
+    def release(self, lease: str, status: Status | None) -> None:
+        self._queue(lambda: self._release(lease, status), "written", awaited=False)
 
     def delete(self, lease: str, reason: str | None, *, awaited: bool) -> asyncio.Future[None]:
         def job() -> None:
-            was_owner = bool(self._claim)
+            was_owner = bool(self._claim_of(lease))
             if was_owner or awaited:
                 try:
                     self._take(lease).delete(reason)
                     was_owner = False
                 finally:
                     if not (was_owner and awaited):
-                        self._release()
+                        self._release(lease)
 
         return self._queue(job, "written", awaited=awaited)
 

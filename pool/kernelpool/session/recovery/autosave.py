@@ -11,6 +11,7 @@ from ...config import Settings
 from ...errors import Closed, KernelPoolError, StoreError
 from ...kernel import Kernel
 from ...kernel.transfer import SandboxEnded, Transfer
+from ...limits import MAX_FILES
 from ...tasks import Tasks, log
 from .. import notices
 from ..execution.cell import Cell
@@ -149,6 +150,8 @@ class Autosave:
             found.add(NotSaved("store", error.why))
         if recovery.report and recovery.report.host_error:
             found.add(NotSaved("files", str(recovery.report.host_error.strerror)))
+        if recovery.report and recovery.report.unlisted:
+            found.add(NotSaved("files", f"over {MAX_FILES:,} files, or too long a path"))
         if recovery.failure and recovery.behind and self._slot.is_live:
             found.add(NotSaved("variables", notices.failure(recovery.failure)))
         saved = saved or recovery.variables

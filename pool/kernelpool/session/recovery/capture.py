@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...config import Settings
-from ...errors import KernelPoolError
+from ...errors import KernelPoolError, LimitExceeded
 from ...kernel import Kernel, Message
 from ...kernel.transfer import SandboxEnded, Transfer
 from ...tasks import Tasks
@@ -19,7 +19,7 @@ from ..workspace.copy import CopiedFiles, WorkspaceCopy
 from . import variables
 from .checkpoint import SavedState
 from .slot import SandboxSlot
-from .variables import SavedVariables, VariablesError
+from .variables import NO_MEMORY, SavedVariables, VariablesError
 
 
 class Capture:
@@ -68,19 +68,22 @@ class Capture:
             raise
         return await variables.pull(kernel, tag)
 
-    async def now(self, *, insist: bool = False, last: bool = False) -> SavedState:
+    async def now(
+        self, *, insist: bool = False, last: bool = False, whole: bool = False
+    ) -> SavedState:
         """From the sandbox. The caller has the turn.
 
         Variables that the sandbox cannot give raise VariablesError, unless the caller must
         `insist`: then those of the last automatic checkpoint serve, or none. What the host has no
-        room for raises OSError, unless this is the `last` chance to save anything.
+        room for raises OSError, unless this is the `last` chance to save anything. If it must be
+        `whole`, a file that is missed or a variable that is too large raises too.
         """
         try:
-            return await self._now(insist, last)
+            return await self._now(insist, last, whole)
         except SandboxEnded:  # its replacement holds what is left
-            return await self._now(insist, last)
+            return await self._now(insist, last, whole)
 
-    async def _now(self, insist: bool, last: bool) -> SavedState:
+    async def _now(self, insist: bool, last: bool, whole: bool) -> SavedState:
         slot, settings = self._slot, self._settings
         gap = Loss(variables="restored", files="restored")
         saved: SavedVariables | None
@@ -93,6 +96,8 @@ class Capture:
                 raise
             saved, gap.behind = slot.recovery.variables, slot.recovery.behind
             gap.variables, gap.failure = "restored" if saved else "unsaved", error.failure
+        if whole and saved and NO_MEMORY in dict(saved.unsaved).values():
+            raise VariablesError("save_memory")
         # Every file is read again: a write through a memory map may leave no sign.
         files = WorkspaceCopy(slot.recovery.files.entries if last else None)
         transfer = Transfer(await slot.live(), settings.control_timeout)
@@ -101,6 +106,8 @@ class Capture:
             raise gap.report.host_error
         if gap.report.missed and not transfer.kernel.alive:
             raise SandboxEnded("The sandbox ended while its files were saved.")
+        if whole and not gap.report.whole:
+            raise LimitExceeded("Some of its files could not be saved.")
         return self._state(saved, files.entries, gap)
 
     async def to_sleep(self, *, insist: bool, last: bool) -> SavedState:
@@ -108,7 +115,7 @@ class Capture:
         slot = self._slot
         if slot.is_live:
             try:
-                return await self.now(insist=insist, last=last)
+                return await self.now(insist=insist, last=last, whole=not insist)
             except (OSError, KernelPoolError):
                 if slot.is_live or slot.lifecycle.closed:
                     raise

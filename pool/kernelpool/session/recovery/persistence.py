@@ -6,12 +6,11 @@ import asyncio
 from collections.abc import Callable
 
 from ...config import Settings
-from ...kernel.transfer import SandboxEnded
+from ...tasks import log
 from ..lifecycle import Lifecycle
 from .capture import Capture
 from .checkpoint import SavedState
 from .record import SessionRecord, Status, Stored, StoredView, is_too_old
-from .variables import NO_MEMORY, VariablesError
 
 
 class Persistence:
@@ -31,7 +30,7 @@ class Persistence:
         self._capture = capture
         self._lock = lock
         self._settings = settings
-        self._has_state = self._deleted = False
+        self._has_state = False
 
     async def acquire(self) -> Stored:
         stored = await self._record.acquire(self._lease)
@@ -54,30 +53,29 @@ class Persistence:
             if not (self._lifecycle.closed or self._lifecycle.asleep):
                 await self.save(self._capture.held(), or_clear=True)
 
-    async def save_to_sleep(self, insist: bool, last: bool, wanted: Callable[[], bool]) -> None:
-        """The caller has the turn. `insist` and `last` are as for Capture."""
+    async def save_to_sleep(self, insist: bool, last: bool, wanted: Callable[[], bool]) -> Status:
+        """How to leave the key. The caller has the turn. `insist` and `last` are as for Capture."""
         if not wanted():
-            return
+            return "awake"
         state = await self._capture.to_sleep(insist=insist, last=last)
-        if not insist and state.variables and NO_MEMORY in dict(state.variables.unsaved).values():
-            raise VariablesError("save_memory")
         if state.is_empty and "workspace" in state.lost and self._has_state:
-            raise SandboxEnded("Its sandbox has ended, so the store keeps its earlier state.")
+            log.warning("a session's sandbox has ended, so the store keeps its earlier state")
+            return "unsaved"
         async with self._lock:
             if wanted():  # else a file call may have saved a later state
                 await self.save(state)
+        return "asleep"
 
-    def release(self, status: Status) -> None:
-        self._record.release(status)
+    def release(self, status: Status | None) -> None:
+        self._record.release(self._lease, status)
 
     async def delete(self) -> None:
         await self._record.delete(self._lease, None, awaited=True)
-        self._deleted = True
 
-    def session_ended(self, reason: str) -> None:
+    def session_ended(self, reason: str, *, asleep: bool) -> None:
         """Its stored state goes in the background, unless the pool is closing."""
         if reason == "pool_closed":
-            self._record.release("awake")
-        elif reason != "superseded" and not self._deleted:
+            self.release(None if asleep else "awake")
+        else:  # after `delete` too: a call that woke it meanwhile has taken the key again
             told = reason if reason == "lifetime" else None
             self._record.delete(self._lease, told, awaited=False)

@@ -57,11 +57,14 @@ class SessionRecord(Protocol):
     async def save(self, lease: str, state: SavedState, *, or_clear: bool = False) -> None:
         """The owner's. With `or_clear`, it is enough that the earlier state goes."""
 
-    def release(self, status: Status) -> None:
-        """Stop being the owner, in the background."""
+    def release(self, lease: str, status: Status | None) -> None:
+        """Stop being the owner, in the background. None leaves the key as it was acquired."""
 
     def delete(self, lease: str, reason: str | None, *, awaited: bool) -> Awaitable[None]:
-        """The state and the key. The key's next session is told the `reason`, if there is one."""
+        """The state and the key. The key's next session is told the `reason`, if there is one.
+
+        Unless it is `awaited`, only the owner's call does anything.
+        """
 
     async def browse(self, lease: str) -> StoredView | None:
         """None if only waking the session can tell what it holds."""

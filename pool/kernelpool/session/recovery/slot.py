@@ -11,7 +11,7 @@ from ...config import Settings
 from ...errors import BackendError, pool_closed
 from ...kernel import Kernel, Message
 from ...kernel.transfer import SandboxEnded, Transfer
-from ...tasks import Tasks, settled
+from ...tasks import Tasks, log, settled
 from ...text import one_line
 from ..lifecycle import Lifecycle, State, Trigger
 from ..losses import Loss, NotSaved, PendingLosses, Stopped
@@ -126,8 +126,9 @@ class SandboxSlot:
         death, recovery = await kernel.stop(), self.recovery
         if not stop or death.cause not in ("stopped", "unresponsive"):
             stop, reason = None, "oom" if death.cause in ("oom", "host_oom") else "crashed"
+        earlier = recovery.report  # what the last checkpoint lacks, if the files come from that
         report = await recovery.salvage(kernel) if self.recovers else None
-        self._loss = loss = Loss(stop or death, report=report, scratch=self.scratch)
+        self._loss = loss = Loss(stop or death, report=report or earlier, scratch=self.scratch)
         loss.files = "salvaged" if report else "older" if recovery.files.count else "unreachable"
         if recovery.behind and not recovery.variables:
             loss.variables, loss.failure = "unsaved", recovery.failure
@@ -185,6 +186,9 @@ class SandboxSlot:
             raise
         except OSError as error:  # a smaller workspace, or they collide with what `setup` wrote
             loss.files, loss.files_error = "unrestorable", one_line(str(error))
+            log.warning(
+                "a session's files could not be restored: %s", one_line(str(error.strerror))
+            )
             self.losses.add(loss)
         if recovery.variables:
             try:
@@ -193,6 +197,9 @@ class SandboxSlot:
                 if not kernel.died.done() or kernel.died.result().cause not in _EXTERNAL_DEATHS:
                     recovery.variables = None
                     loss.variables, loss.failure = "unloadable", error.failure
+                    log.warning(
+                        "a session's variables could not be restored: %s", error.failure.reason
+                    )
                     self.losses.add(loss)
                 raise
             if loss.variables != "gone_earlier":

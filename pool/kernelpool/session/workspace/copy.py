@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from ...kernel.transfer import Entry, SandboxEnded, Sink, Transfer
-from ...tasks import read_in_thread
 from ..blob import Blob, HostError, Span
 
 _PAGE = 4096
@@ -82,13 +81,13 @@ class WorkspaceCopy:
             except HostError as error:  # the rest are larger still
                 host_error = error.with_traceback(None)
         missed = [file.path for file in files if file.path not in fresh]
+        # A folder that cannot be entered looks empty. The final update has unlocked them.
+        locked = [f"{p}/" for p, e in listed.items() if e.is_dir and ~e.mode & 0o500 and not final]
         special = [path for path, entry in listed.items() if not (entry.is_file or entry.is_dir)]
-        return CopyReport(len(files) - len(missed), missed, unlisted, special, host_error)
+        return CopyReport(len(files) - len(missed), missed + locked, unlisted, special, host_error)
 
     async def restore(self, transfer: Transfer) -> None:
-        await transfer.store(
-            (entry, read_in_thread(span.chunks())) for entry, span in list(self.entries.values())
-        )
+        await transfer.store((entry, span.stream()) for entry, span in list(self.entries.values()))
 
 
 async def _fetch(transfer: Transfer, files: list[Entry], add: Sink) -> None:
