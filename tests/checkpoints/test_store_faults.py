@@ -3,11 +3,14 @@
 import asyncio
 import hashlib
 import os
+import threading
 
 import pytest
 
-from kernelpool import AsyncPool, Closed, Limits, PoolBusy
+from kernelpool import AsyncPool, BackendError, Closed, Limits, PoolBusy
 from kernelpool.server.tenant import tenant_id
+from kernelpool.store import record
+from kernelpool.store.folder import Claim
 from support import containers
 from support.server import TOKEN, Server
 from support.waiting import eventually
@@ -55,6 +58,21 @@ def test_call_that_meets_the_close_of_a_sleeping_session_leaves_nothing(
 
     asyncio.run(main())
     assert list(folder.iterdir()) == []
+
+
+def test_session_whose_close_goes_through_late_does_not_go_on_unsaved(open_pool, monkeypatch):
+    pool, thaw, delete = open_pool(checkpoints=True), threading.Event(), Claim.delete
+    session = pool.lease("a")
+    with monkeypatch.context() as patch:
+        patch.setattr(Claim, "delete", lambda *given: thaw.wait() and delete(*given))
+        patch.setattr(record, "ANSWER_SECONDS", 0.5)
+        with pytest.raises(BackendError, match="did not answer in time"):
+            session.close()
+    thaw.set()
+    session.run("x = 1")
+    eventually(lambda: not pool.sessions(), 20)
+    with pytest.raises(Closed):
+        session.run("x")
 
 
 def test_pool_that_closes_as_a_session_wakes_reports_no_loss(

@@ -93,7 +93,7 @@ class LocalSession:
         self._store = None
         if record:
             self._store = Persistence(
-                record, self.id, self.lifecycle, self._capture, self._saving, settings
+                record, self.id, self.lifecycle, self._capture, self._saving, settings, self.end
             )
         write = self._store.save if self._store else None
         self._autosave = Autosave(

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Callable
 
 from ...config import Settings
+from ...errors import Closed
 from ...tasks import log
 from ..lifecycle import Lifecycle
 from .capture import Capture
@@ -24,12 +25,14 @@ class Persistence:
         capture: Capture,
         lock: asyncio.Lock,
         settings: Settings,
+        end: Callable[[str], None],
     ) -> None:
         self._record, self._lease = record, lease
         self._lifecycle = lifecycle
         self._capture = capture
         self._lock = lock
         self._settings = settings
+        self._end = end
         self._has_state = False
 
     async def acquire(self) -> Stored:
@@ -44,7 +47,11 @@ class Persistence:
     async def save(self, state: SavedState, *, or_clear: bool = False) -> None:
         """The caller has the lock."""
         self._lifecycle.check_open()
-        await self._record.save(self._lease, state, or_clear=or_clear)
+        try:
+            await self._record.save(self._lease, state, or_clear=or_clear)
+        except Closed as closed:  # a deletion that missed its deadline has gone through after all
+            self._end(closed.reason)
+            raise
         self._has_state = not state.is_empty
 
     async def save_fresh_start(self) -> None:
