@@ -98,7 +98,7 @@ def test_snapshot_that_fails_the_self_test_is_not_used_nor_tried_again_at_once(
     folder, make_pool, monkeypatch, caplog
 ):
     sources = dict(launch.template_sources())
-    sources["_kernelpool.snapshot.identity"] += "\nIdentity.renew = lambda self: None"
+    sources["_kernelpool.snapshot.identity"] += "\nIdentity.renew = lambda *_: None"
     monkeypatch.setattr(launch, "template_sources", lambda: sources)
     caplog.set_level(logging.INFO, "kernelpool")
 

@@ -52,8 +52,8 @@ def fork() -> int:
     return pid
 
 
-def save(own_path: str) -> list[memoryview] | None:
-    """The pieces of a program that becomes this process; or None, in such a copy."""
+def save(own_path: str) -> list[memoryview] | bytes:
+    """The pieces of a program that becomes this process; or in such a copy, its environment."""
     saved = ctypes.create_string_buffer(_CONTEXT_SIZE)
     handlers = _signal_handlers()
     thread_id = c_void_p()
@@ -61,8 +61,11 @@ def save(own_path: str) -> list[memoryview] | None:
     ours, theirs = (end.detach() for end in socket.socketpair())
     if (pid := fork()) == 0:
         _freeze(saved, theirs)
+        environment = b""
+        while entry := ctypes.string_at(layout.ENVIRONMENT + len(environment)):
+            environment += entry + b"\0"
         _resume(handlers, thread_id.value or 0)
-        return None
+        return environment
     os.close(theirs)
     with socket.socket(fileno=ours) as channel:
         bounds = _bounds(pid, heap_end=int.from_bytes(channel.recv(8), "little"))

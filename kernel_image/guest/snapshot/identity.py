@@ -1,4 +1,4 @@
-"""What must differ between copies: random state, keys and names.
+"""What must differ between copies: random state, keys and what the engine sets.
 
 OpenSSL, tempfile and Arrow reseed when the pid changes. It always has: the template is PID 1, and
 no kernel is.
@@ -9,7 +9,6 @@ from __future__ import annotations
 import gc
 import os
 import random
-import socket
 import sys
 import threading
 from typing import Any
@@ -27,12 +26,18 @@ def _generators() -> list[Any]:
     return [each for each in found if not isinstance(each, random.SystemRandom)]
 
 
+def _parse(environment: bytes) -> dict[bytes, bytes]:
+    return dict(entry.partition(b"=")[::2] for entry in environment.split(b"\0") if entry)
+
+
 class Identity:
     def __init__(self) -> None:
         self._generators = _generators()
-        self._names_host = os.environ.get("HOSTNAME") == socket.gethostname()
+        with open("/proc/self/environ", "rb") as file:
+            self._environment = _parse(file.read())
 
-    def renew(self) -> None:
+    def renew(self, environment: bytes) -> None:
+        """`environment` is what the engine gave this copy, such as its HOSTNAME."""
         for generator in self._generators:
             if isinstance(generator, random.Random):
                 generator.seed()
@@ -44,6 +49,9 @@ class Identity:
             process.current_process().authkey = os.urandom(32)
         if platform := sys.modules.get("platform"):
             vars(platform)["_uname_cache"] = None
-        if self._names_host:
-            os.environ["HOSTNAME"] = socket.gethostname()
+        theirs, ours = self._environment, _parse(environment)
+        for name in {*theirs, *ours}:
+            if ours.get(name) != theirs.get(name) == os.environb.get(name):
+                os.environb.pop(name, None)
+                os.environb.update({name: ours[name]} if name in ours else {})
         vars(threading.main_thread())["_native_id"] = threading.get_native_id()

@@ -19,6 +19,8 @@ from . import Unsuitable, loader
 from .loader import BASE, PAGE, Call
 
 PROGRAM_SIZE = 2**21  # room for the table and its constants; the pages follow
+_ENVIRONMENT_SIZE = 2**18
+ENVIRONMENT = BASE + PROGRAM_SIZE - _ENVIRONMENT_SIZE  # where a copy finds its own, before zeros
 _PARKING = BASE + PROGRAM_SIZE  # where the vDSO waits while all else is unmapped
 _PARKING_SIZE = 2**20
 _END_OF_MEMORY = 2**47 - PAGE
@@ -117,12 +119,15 @@ class Program:
     """The snapshot's file, as it is put together. Each method adds the next calls to its table."""
 
     def __init__(self, own_path: str, vdso: list[Region]) -> None:
-        """It starts by unmapping all that the new process has, but for the vDSO."""
+        """It starts by unmapping all that the new process has but its environment and vDSO."""
         self._calls: list[Call] = []
-        self._constants = b""
+        self._constants = bytes(_ENVIRONMENT_SIZE)
         self._pages: list[memoryview] = []
         self._open_library = ""
         self.size = PROGRAM_SIZE
+        self._open("/proc/self/environ", _SNAPSHOT_FD)
+        self._call(loader.READ, _SNAPSHOT_FD, ENVIRONMENT, _ENVIRONMENT_SIZE - 2, result=loader.ANY)
+        self._call(loader.CLOSE, _SNAPSHOT_FD)
         code = next(region.start for region in vdso if region.path == "[vdso]")
         parked = [(region, _PARKING + region.start - vdso[0].start) for region in vdso]
         for region, at in parked:

@@ -14,8 +14,19 @@ BASE = 0x1000_0000_0000  # where it runs: Linux puts nothing of its own accord w
 CODE_OFFSET = 256
 FAILED = 70  # its exit status
 
-WRITE, OPEN, CLOSE, MMAP, MPROTECT, MUNMAP, RT_SIGACTION, PREAD = 1, 2, 3, 9, 10, 11, 13, 17
+READ, WRITE, OPEN, CLOSE, MMAP, MPROTECT, MUNMAP, RT_SIGACTION, PREAD = (
+    0,
+    1,
+    2,
+    3,
+    9,
+    10,
+    11,
+    13,
+    17,
+)
 MREMAP, MADVISE, RECVFROM, PRCTL, ARCH_PRCTL, EXIT, RSEQ = 25, 28, 45, 157, 158, 231, 334
+ANY = -1  # as a result
 JUMP = -1  # no system call: jump to the second argument, and pass it the first
 
 # fmt: off
@@ -34,11 +45,13 @@ _RUN_TABLE = bytes.fromhex(
     "4821e9"          #       and  rcx, rbp
     "4801cf"          #       add  rdi, rcx
     "4885c0"          #       test rax, rax
-    "7814"            #       js   jump
+    "7819"            #       js   jump
     "0f05"            #       syscall
     "59"              #       pop  rcx            ; Call.result
     "4839c8"          #       cmp  rax, rcx
     "74e2"            #       je   next
+    "48ffc1"          #       inc  rcx            ; ANY
+    "74dd"            #       jz   next
     "bf46000000"      #       mov  edi, FAILED
     "b8e7000000"      #       mov  eax, EXIT
     "0f05"            #       syscall

@@ -88,14 +88,15 @@ def _make(
             os.close(fd)
         files.restore()
         libraries.restore()
-        identity.renew()
+        assert isinstance(saved, bytes)
+        identity.renew(saved)
         config.update(real)
         os.environ.update(real["env"])
         kernel.serve()
 
     heap.fill_holes()
-    pieces = capture.save(order["path"])
-    if pieces is None:
+    saved = capture.save(order["path"])
+    if isinstance(saved, bytes):
         try:
             descriptors.reserve()
             supervisor.main(receive(), Launcher(fork, run))
@@ -106,7 +107,7 @@ def _make(
         "environment": sorted(names),
         "paths": sorted(_paths_in_use(config["workspace"], [*named_folders, *files.paths])),
     }
-    return report, pieces
+    return report, saved
 
 
 def _crash(fd: int) -> NoReturn:
