@@ -22,6 +22,8 @@ Output = dict[str, Any]
 
 @dataclass(frozen=True)
 class CellError:
+    """The exception that ended a cell: its class's name, its message, and its traceback."""
+
     name: str
     value: str
     traceback: str
@@ -29,10 +31,13 @@ class CellError:
 
 @dataclass(frozen=True)
 class Image:
+    """A picture that a cell displayed."""
+
     mime: str
     data: bytes = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write its bytes to a file."""
         Path(path).write_bytes(self.data)
 
 
@@ -49,7 +54,14 @@ class Table:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """A cell's outcome. docs/api.md describes each field."""
+    """A cell's outcome. `to_text()` is what a model should read.
+
+    `status` is "ok", "error", "timeout", "oom", "crashed" or "interrupted". `state` and `workspace`
+    say whether earlier variables and files were "kept", "restored" or "lost", and `notice` explains
+    anything that went wrong. `value` is the last expression as text, `files` are those that the
+    cell wrote, and `outputs` is all its output in nbformat's shapes. `new_session` is true on the
+    first result of a session that began empty.
+    """
 
     status: Status
     exit_code: int
@@ -71,6 +83,7 @@ class Result:
 
     @property
     def ok(self) -> bool:
+        """Whether the cell ran to its end with no error."""
         return self.status == "ok"
 
     def to_dict(self) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 import pytest
 
 from kernelpool import Limits, Pool
-from kernelpool.session.blob import Blob
 from kernelpool.session.recovery import variables
+from kernelpool.session.temp_blob import Blob
 from support.waiting import eventually
 
 LEAK = "leak = []\nwhile True: leak.append(b'x' * 10_000_000)"

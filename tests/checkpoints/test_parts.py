@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from kernelpool.session.blob import Blob
 from kernelpool.session.recovery import records
+from kernelpool.session.temp_blob import Blob
 
 
 def record(*blocks):

@@ -143,7 +143,7 @@ def test_upload_from_a_slow_disk_does_not_cost_the_sandbox(files, tmp_path, monk
 
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(read))
     monkeypatch.setattr("kernelpool.kernel.transfer.time", clock)
-    monkeypatch.setattr("kernelpool.session.workspace.host_files.chunks_at", an_hour_a_chunk)
+    monkeypatch.setattr("kernelpool.session.workspace.upload_download.chunks_at", an_hour_a_chunk)
     (tmp_path / "slow").write_bytes(bytes(2**19))
     files.upload(tmp_path / "slow")
     assert files.list() == [FileInfo("slow", 6 * 2**20)]

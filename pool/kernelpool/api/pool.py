@@ -14,7 +14,7 @@ from ..records import Stats
 from ..relay import OnOutput, Running, relay
 from ..result import Result
 from ..session import Checkpoint
-from ..session.tools import Functions, Toolbox
+from ..session.host_tools import Functions, Toolbox
 from .protocols import PoolCore, SessionCore
 from .session import AsyncSession
 

@@ -11,7 +11,7 @@ from ..records import Stats, Variable
 from ..relay import OutputSink, Running
 from ..result import Result
 from ..session import Checkpoint
-from ..session.tools import Toolbox
+from ..session.host_tools import Toolbox
 from ..session.workspace.files import AsyncFiles
 
 if TYPE_CHECKING:

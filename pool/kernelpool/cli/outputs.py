@@ -12,7 +12,7 @@ from pathlib import Path
 from ..errors import LimitExceeded
 from ..records import FileInfo
 from ..result import Result
-from ..session.workspace.host_files import DownloadWriter
+from ..session.workspace.upload_download import DownloadWriter
 from ..sync import Session
 from ..text import count, listing
 

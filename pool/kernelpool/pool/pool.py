@@ -18,15 +18,15 @@ from ..records import Stats
 from ..relay import OutputSink
 from ..result import Result
 from ..session import Checkpoint, LocalSession
+from ..session.host_tools import Toolbox
 from ..session.recovery.checkpoint import state_of
-from ..session.tools import Toolbox
 from ..snapshot import Starter
 from ..spec import Spec
 from ..store import Store
 from ..tasks import Tasks, check_loop, settled
-from .description import describe
 from .events import Observers
 from .leases import Leases
+from .tool_description import describe
 from .warm_pool import WarmPool
 
 

@@ -15,9 +15,9 @@ from ..records import Stats
 from ..relay import OutputSink
 from ..result import Result
 from ..session import Checkpoint
+from ..session.host_tools import Toolbox
 from ..session.recovery.checkpoint import state_of
-from ..session.tools import Toolbox
-from ..session.workspace.host_files import chunks_at
+from ..session.workspace.upload_download import chunks_at
 from ..tasks import in_thread, resolve
 from ..wire import EVENTS, to_segment
 from .http_client import HttpClient

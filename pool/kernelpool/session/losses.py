@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from ..errors import Closed
 from ..kernel import Death
 from ..result import Fate
-from .workspace.copy import CopyReport
+from .workspace.host_copy import CopyReport
 
 
 class Stopped(NamedTuple):

@@ -10,7 +10,7 @@ from ..kernel_image.guest.frames import MAX_PER_CELL
 from ..limits import MAX_OUTPUTS, MIB, Limits, format_size
 from ..text import count, listing, one_line
 from .losses import Ended, Failure, Loss, NotSaved, Stopped
-from .workspace.copy import CopyReport
+from .workspace.host_copy import CopyReport
 
 # Linux's numbers, which are not every host's.
 _SIGNALS = (

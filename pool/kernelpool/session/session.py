@@ -33,10 +33,10 @@ from .recovery.capture import Capture
 from .recovery.checkpoint import Checkpoint, SavedState, state_of
 from .recovery.persistence import Persistence
 from .recovery.record import SessionRecord, StoredView
-from .recovery.slot import SandboxSlot, SandboxSource
+from .recovery.replacement import SandboxSlot, SandboxSource
 from .recovery.variables import VariablesError
 from .workspace.files import AsyncFiles
-from .workspace.sandbox import SandboxWorkspace
+from .workspace.local import LocalWorkspace
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
@@ -79,7 +79,7 @@ class LocalSession:
         self.lifecycle = Lifecycle(State.SUSPENDED if stored_id else State.REPLACING)
         self.slot = SandboxSlot(self.lifecycle, settings, source, tasks)
         self.expiry = Expiry(settings, self._on_expiry)
-        self.workspace = SandboxWorkspace(settings, self)
+        self.workspace = LocalWorkspace(settings, self)
         self.files = AsyncFiles(self.workspace)
         self.on_close: list[Callable[[], object]] = []
         self._tasks = tasks

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..limits import KIB, MIB
-from ..session.blob import Blob, Span
 from ..session.history import PastCell
 from ..session.recovery import checkpoint
 from ..session.recovery.checkpoint import SavedState
 from ..session.recovery.variables import SavedVariables
+from ..session.temp_blob import Blob, Span
 
 VERSION = 2
 STREAMS = ("variables", "data", "files", "history")

@@ -16,7 +16,7 @@ from ..records import Stats
 from ..relay import OnOutput, Running
 from ..result import Result
 from ..session import Checkpoint
-from ..session.tools import Functions, Toolbox
+from ..session.host_tools import Functions, Toolbox
 from .portal import Portal, documented_as
 from .session import Session, end_unless_keyed
 

@@ -21,7 +21,7 @@ from ...kernel.transfer import Entry, os_error
 from ...kernel_image.guest.frames import CHUNK
 from ...session import LocalSession
 from ...session.workspace.files import check_size
-from ...session.workspace.host_files import chunks_of
+from ...session.workspace.upload_download import chunks_of
 from ...spec import WORKSPACE
 from ...tasks import write_in_thread
 from ...text import encodable

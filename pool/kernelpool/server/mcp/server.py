@@ -12,7 +12,7 @@ from mcp.server import Server, ServerRequestContext
 
 from ...errors import KernelPoolError
 from ...pool import LocalPool
-from ...pool.description import describe
+from ...pool.tool_description import describe
 from ...relay import OutputSink
 from ...session import LocalSession
 from ...tasks import Tasks, settled

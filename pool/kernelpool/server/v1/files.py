@@ -12,7 +12,7 @@ from ...kernel.paths import join, workspace_path
 from ...kernel.transfer import Entry
 from ...session import LocalSession
 from ...session.workspace.files import read_into
-from ...session.workspace.host_files import chunks_of
+from ...session.workspace.upload_download import chunks_of
 from ...tasks import write_in_thread
 from ...wire import from_segment
 from ..frontend import while_connected

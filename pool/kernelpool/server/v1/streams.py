@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...session.workspace.host_files import chunks_of
+from ...session.workspace.upload_download import chunks_of
 from ...wire import BYTES, EVENTS, to_json, to_segment
 from ..frontend import while_connected
 from ..problems import EXPECTED, problem_of

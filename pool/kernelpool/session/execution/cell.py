@@ -16,7 +16,7 @@ from ...result import Output, Result, Status
 from ...tasks import resolve, settled
 from .. import notices
 from ..losses import Loss, NotSaved, Stopped, worst
-from ..recovery.slot import SandboxSlot
+from ..recovery.replacement import SandboxSlot
 from . import hints
 
 GRACE_SECONDS = 2.0

@@ -19,7 +19,7 @@ from ..execution.queue import RequestQueue
 from ..losses import Failure, NotSaved
 from .capture import Capture
 from .checkpoint import SavedState
-from .slot import SandboxSlot
+from .replacement import SandboxSlot
 from .state import COLLECT_DELAY
 from .variables import CRASHED, NO_MEMORY, STALLED, SavedVariables, VariablesError
 

@@ -15,10 +15,10 @@ from .. import notices
 from ..execution.cell import Cell
 from ..execution.queue import RequestQueue
 from ..losses import Loss
-from ..workspace.copy import CopiedFiles, WorkspaceCopy
+from ..workspace.host_copy import CopiedFiles, WorkspaceCopy
 from . import variables
 from .checkpoint import SavedState
-from .slot import SandboxSlot
+from .replacement import SandboxSlot
 from .variables import NO_MEMORY, SavedVariables, VariablesError
 
 

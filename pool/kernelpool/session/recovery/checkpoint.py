@@ -21,9 +21,9 @@ from ...kernel.transfer import Entry
 from ...kernel_image.guest.frames import CHUNK
 from ...limits import MIB
 from ...text import one_line, strict
-from ..blob import Blob, Span
 from ..history import MAX_BYTES, PastCell
-from ..workspace.copy import CopiedFiles
+from ..temp_blob import Blob, Span
+from ..workspace.host_copy import CopiedFiles
 from .variables import SavedVariables
 
 VERSION = 1

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from ...limits import MIB
 from ...text import one_line
-from ..blob import Span
+from ..temp_blob import Span
 
 MAX_PARTS = 4096
 

@@ -10,7 +10,7 @@ from ...kernel import Kernel
 from ...kernel.transfer import Transfer
 from ...tasks import Tasks, log, settled
 from ..losses import Failure
-from ..workspace.copy import CopyReport, WorkspaceCopy
+from ..workspace.host_copy import CopyReport, WorkspaceCopy
 from . import variables
 from .variables import SavedVariables, VariablesError
 

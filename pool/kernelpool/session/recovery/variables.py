@@ -17,8 +17,8 @@ from ...limits import MIB
 from ...tasks import in_thread, read_in_thread, resolve, settled
 from ...text import one_line
 from .. import notices
-from ..blob import Blob, Span
 from ..losses import Failure
+from ..temp_blob import Blob, Span
 from . import records
 
 QUIET_SECONDS = 120.0  # pickling starts with a pass that sends nothing, and has its own limits

@@ -17,7 +17,7 @@ from ...kernel_image.guest.frames import CHUNK
 from ...limits import MAX_FILES, format_size
 from ...records import FileInfo
 from ...tasks import in_thread
-from . import host_files
+from . import upload_download
 
 T = TypeVar("T")
 _FileInfos = list[FileInfo]  # `list` means the method inside the class
@@ -95,9 +95,11 @@ class AsyncFiles:
         target = workspace_path(name if path is None else path)
         if path is not None and origin.is_file() and (not target or str(path).endswith("/")):
             target = workspace_path(join(target, name))
-        found = await in_thread(lambda: host_files.plan_upload(origin, target))
+        found = await in_thread(lambda: upload_download.plan_upload(origin, target))
         check_size(self._workspace, source, sum(entry.size for entry, _ in found))
-        await self._workspace.transfer(lambda transfer: transfer.store(host_files.uploads(found)))
+        await self._workspace.transfer(
+            lambda transfer: transfer.store(upload_download.uploads(found))
+        )
 
     async def download(self, path: HostPath, destination: HostPath | None = None) -> Path:
         """Copy a file or a folder to the host, and return where it is. Links are left out.
@@ -121,7 +123,7 @@ class AsyncFiles:
             root = target / base if into and (is_one or "." in base) else target
             files = {join(name, e.path): e for e in entries if is_one or e.is_file}
             check_size(self._workspace, path, sum(file.size for file in files.values()))
-            writer = host_files.DownloadWriter(root)
+            writer = upload_download.DownloadWriter(root)
 
             folders = [] if is_one else ["", *(e.path for e in entries if e.is_dir)]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from ...kernel.transfer import Entry, SandboxEnded, Sink, Transfer
-from ..blob import Blob, HostError, Span
+from ..temp_blob import Blob, HostError, Span
 
 _PAGE = 4096
 _MAX_FAILURES = 100

@@ -13,10 +13,10 @@ from ...kernel import Kernel, Message
 from ...kernel.transfer import SandboxEnded, Transfer
 from ...tasks import Tasks, log, settled
 from ...text import one_line
+from ..host_tools import ToolDispatcher
 from ..lifecycle import Lifecycle, State, Trigger
 from ..losses import Loss, NotSaved, PendingLosses, Stopped
-from ..tools import ToolDispatcher
-from ..workspace.copy import WorkspaceCopy
+from ..workspace.host_copy import WorkspaceCopy
 from . import variables
 from .checkpoint import SavedState
 from .state import RecoveryState

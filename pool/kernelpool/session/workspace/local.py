@@ -31,7 +31,7 @@ class WorkspaceOwner(Protocol):
         """The loss of files that no result has reported yet, if there is one."""
 
 
-class SandboxWorkspace:
+class LocalWorkspace:
     def __init__(self, settings: Settings, owner: WorkspaceOwner) -> None:
         self.capacity = settings.limits.workspace
         self._timeout = settings.control_timeout
