@@ -161,6 +161,11 @@ def test_unknown_backend_is_a_bad_setting() -> None:
         create_backend("vm")
 
 
+def test_package_imports_where_there_is_no_posix() -> None:
+    script = "import sys; sys.modules.update(fcntl=None, pwd=None); import kernelpool"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_docker_library_is_not_loaded_until_it_is_needed() -> None:
     script = "import sys, kernelpool.backends as b; b.create_backend('auto'); print(*sys.modules)"
     assert (

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .. import cache
 from ..errors import BackendError
-from . import engine, hostbase, lock, recipe
+from . import engine, hostbase, recipe
 
 if TYPE_CHECKING:
     import docker
@@ -120,7 +121,7 @@ def _building(files: recipe.Recipe, name: str | None) -> Iterator[tuple[Display,
     key = files.tag(name or DEFAULT_BASE, hostbase.identity() if name == HOST else "")
     try:
         with (
-            lock.exclusive(
+            cache.exclusive(
                 key.replace(":", "-"), lambda: display.step("Waiting for another build")
             ),
             tempfile.TemporaryDirectory(prefix="kernelpool-image-") as scratch,

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from .. import cache
 from ..errors import BackendError
-from . import hostbase, lock, recipe
+from . import hostbase, recipe
 from .build import HOST, base_name, check_tag
 from .target import PROBE, Target
 
@@ -81,7 +82,7 @@ def _check_base(name: str | None) -> None:
 
 def _store() -> Path:
     try:
-        folder = lock.cache_folder() / "images"
+        folder = cache.cache_folder() / "images"
         folder.mkdir(0o700, parents=True, exist_ok=True)
         status = folder.stat()
     except (OSError, RuntimeError) as error:
@@ -109,7 +110,7 @@ def _building() -> Iterator[tuple[Display, Path]]:
 
     display, store, succeeded = Display(), _store(), False
     try:
-        with lock.exclusive("images", lambda: display.step("Waiting for another build")) as alone:
+        with cache.exclusive("images", lambda: display.step("Waiting for another build")) as alone:
             for left in store.glob(f"{_PARTIAL}*") if alone else ():
                 shutil.rmtree(left, ignore_errors=True)  # its builder was killed
             # Beside the images, so that one appears whole, by a rename.

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ..config import Settings
 from ..errors import Closed, PoolBusy, pool_closed
@@ -17,12 +17,14 @@ from ..result import Result
 from ..session import LocalSession, notices
 from ..session.lifecycle import State
 from ..session.recovery.checkpoint import SavedState
-from ..store import Store
 from ..tasks import Tasks, settled
 from .admission import Admission, NoSlot
 from .events import Event, Observers
 from .hibernator import Hibernator
 from .warm_pool import WarmPool
+
+if TYPE_CHECKING:
+    from ..store import Store
 
 T = TypeVar("T")
 

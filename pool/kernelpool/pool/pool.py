@@ -22,7 +22,6 @@ from ..session.host_tools import Toolbox
 from ..session.recovery.checkpoint import state_of
 from ..snapshot import Starter
 from ..spec import Spec
-from ..store import Store
 from ..tasks import Tasks, check_loop, settled
 from .events import Observers
 from .leases import Leases
@@ -180,7 +179,11 @@ class LocalPool:
 
     async def _start(self) -> None:
         settings, backend, leases = self.settings, self._backend, None
-        store = Store(settings, self._tasks) if settings.store else None
+        store = None
+        if settings.store:
+            from ..store import Store  # it needs POSIX, and the HTTP client does not
+
+            store = Store(settings, self._tasks)
         try:
             if store:
                 await store.open()

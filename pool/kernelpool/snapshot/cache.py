@@ -18,7 +18,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
-from ..image.lock import cache_folder
+from ..cache import cache_folder
 from .recipe import Contents, NoSnapshot, SnapshotFailed, boot_id
 
 MOST_UNUSED = 8

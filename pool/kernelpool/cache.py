@@ -1,4 +1,4 @@
-"""Lets one thread or process at a time build an image, so that the others can use the result."""
+"""The user's cache folder, and the lock that lets one thread or process build an image at a time."""
 
 from __future__ import annotations
 
