@@ -1,4 +1,4 @@
-"""The user's cache folder, and the lock that lets one thread or process build an image at a time."""
+"""The user's cache folder, and the lock that lets one builder at a time make an image."""
 
 from __future__ import annotations
 
