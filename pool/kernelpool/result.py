@@ -12,7 +12,7 @@ from typing import Any, Literal
 from .charts import Chart
 from .limits import format_size, whole_number
 from .records import FileInfo
-from .rendering import Page
+from .rendering import Page, fold_frames
 from .text import listing, one_line, shorten, without_escapes
 
 Status = Literal["ok", "error", "timeout", "oom", "crashed", "interrupted"]
@@ -110,7 +110,7 @@ class Result:
         errors = [output for output in self.outputs if output["output_type"] == "error"]
         # The cell's own error comes last. Others come from a __repr__, or from drawing a plot.
         own_error = errors[-1] if self.error and errors else None
-        page = Page(output for output in self.outputs if output is not own_error)
+        page = Page([output for output in self.outputs if output is not own_error])
         if self.files:
             names = [f"{one_line(f.path, 60)} ({format_size(f.size)})" for f in self.files]
             page.add_item(f"[files written: {listing(names, 20)}]")
@@ -128,6 +128,7 @@ def _error_text(error: CellError, room: int) -> str:
     headline, traceback = (
         without_escapes(t.replace("\r", "\n")).strip() for t in (headline, error.traceback)
     )
+    traceback = fold_frames(traceback)
     if error.name not in traceback:
         traceback = f"{traceback}\n{headline}".strip()
     if len(traceback) <= room:

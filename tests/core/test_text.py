@@ -1,6 +1,8 @@
 """The text for a model, from outputs that are given. tests/habits has the real libraries'."""
 
+import re
 import textwrap
+import threading
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from kernelpool import Result
 from kernelpool.cli.terminal import Printer
 from kernelpool.kernel_image.guest.fences import without_fences
+from kernelpool.server.results import render
 
 
 def out(text):
@@ -128,6 +131,35 @@ def test_crafted_text_is_read_in_linear_time(unit):
     """Work that is quadratic in this would outlast the test's timeout."""
     flood = unit * (2**18 // len(unit))
     assert len(text_of(html(flood), err("\r" + flood), shown({"text/plain": flood}))) <= 8000
+
+
+@pytest.mark.parametrize("unit", ["<td>7</td>", "<svg/>", "<pre>7</pre>", "<!---->"])
+@pytest.mark.parametrize("items", [1, 64])
+def test_only_a_megabyte_of_markup_is_read_and_a_small_item_still_is(unit, items):
+    flood = html(unit * (2**24 // items // len(unit)))
+    text = text_of(*[flood] * items, html("<b>total</b>"), size=2**30)
+    cuts = re.findall(r"\[… ([\d,]+) characters of HTML cut …\]", text)
+    assert sum(int(cut.replace(",", "")) for cut in cuts) > 2**24 - 2**20 - 1000
+    assert text.endswith("…]\ntotal")
+
+
+def test_text_after_megabytes_of_script_is_read():
+    assert text_of(html(f"<script>{'x' * 2**22}</script><p>Sales")) == "Sales"
+
+
+def test_short_log_of_bad_rows_is_shown_whole():
+    log = "\n".join(f"WARNING:root:row {n} has no price" for n in range(30))
+    assert text_of(err(log)) == log
+
+
+async def test_server_renders_a_large_result_off_its_loop_and_a_small_one_on_it():
+    async def thread_for(*outputs):
+        result = Result(status="ok", exit_code=0, outputs=list(outputs))
+        return await render(lambda _: threading.current_thread(), result)
+
+    assert await thread_for(out("1\n"), shown({"text/plain": "2"})) is threading.current_thread()
+    for outputs in ([err("\r" * 10**5)], [html("<p>" * 10**5)], [out("1"), err("2")] * 100):
+        assert await thread_for(*outputs) is not threading.current_thread()
 
 
 keys = "data layout title text type mode name mark encoding x field layer spec datasets xaxis"

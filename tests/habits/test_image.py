@@ -224,6 +224,19 @@ for n in range(80):
     assert [n for n in range(80) if f"mine{n} 1.0" not in description] == [79]
 
 
-@pytest.mark.parametrize("module, instead", [("fpdf", "reportlab"), ("fitz", "pdfplumber")])
-def test_library_that_is_left_out_has_its_substitute_named(analyst, module, instead):
-    assert f"Use {instead}" in analyst.run(f"import {module}").notice
+@pytest.mark.parametrize(
+    "code, instead",
+    [
+        ("import fpdf", "reportlab"),
+        ("import fitz", "pdfplumber"),
+        ("import ace_tools as tools", "display(df)"),
+        ("!pandoc a.md -o a.docx", "python-docx"),
+        ("import subprocess; subprocess.run(['pdftotext', 'a.pdf'])", "pdfplumber"),
+        ("import plotly.graph_objects as go; go.Figure().write_image('a.png')", "write_html()"),
+        ("import altair; altair.Chart().mark_bar().save('a.png')", ".html"),
+        ("import pandas; pandas.DataFrame().fillna(method='ffill')", "ffill()"),
+        ("import pandas; pandas.DataFrame().applymap(str)", "map()"),
+    ],
+)
+def test_what_is_left_out_has_its_substitute_named(analyst, code, instead):
+    assert instead in analyst.run(code).notice

@@ -175,3 +175,27 @@ def test_fenced_code_runs_with_its_magics_and_its_value(run):
         ).to_text()
         == "hi\n5"
     )
+
+
+def test_chained_assignment_in_a_loop_is_reported_once(run):
+    text = run("""
+import warnings, pandas as pd
+wide = pd.DataFrame({n: [1.0, None] for n in range(9)})
+with warnings.catch_warnings():
+    warnings.simplefilter("always")
+    for name in wide:
+        wide[name].fillna(0, inplace=True)
+""").to_text()
+    assert text.count("ChainedAssignmentError") == 1
+    assert "[and 8 more like this]" in text
+
+
+def test_frames_inside_libraries_are_folded_and_the_cells_own_stay(shared_session):
+    result = shared_session.run("""
+import pandas as pd
+pd.DataFrame({"a": [1], "b": [2]}).groupby("a").apply(lambda rows: rows["z"]).pipe(print)
+""")
+    assert "frames in libraries]" in result.to_text()
+    assert "frames in libraries]" not in result.error.traceback
+    assert result.to_text().count("Cell In[") == result.error.traceback.count("Cell In[") == 2
+    assert result.to_text().endswith("KeyError: 'z'")

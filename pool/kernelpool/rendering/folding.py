@@ -1,14 +1,17 @@
-"""Folds what repeats and says little: warnings, and progress bars that have finished."""
+"""Folds what repeats and says little: warnings, finished progress bars, libraries' frames."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
+from itertools import groupby
 
 from ..text import count
 from .screen import Block
 
-_WARNING = re.compile(r"[^\s:][^:]{0,500}:\d{1,9}: (?=\w{0,80}Warning: )")  # as Python prints one
+# As Python prints one. pandas' ChainedAssignmentError is a warning too.
+_CATEGORY = re.compile(r"(?:Warning|AssignmentError): ")
+_WARNING = re.compile(rf"[^\s:][^:]{{0,500}}:\d{{1,9}}: (?=\w{{0,80}}{_CATEGORY.pattern})")
 _WARNING_LINES = 15
 _LOGGED = re.compile(r"(?i)\bwarn(?:ing)?\b|^findfont: ")
 _LIBRARY = re.compile(r"^/\S{1,200}?-packages/")
@@ -17,6 +20,9 @@ _NUMBER = re.compile(r"\d+")
 # tqdm's, with no values of the user's after the rate.
 _BAR = re.compile(r"\[[\d:]{1,12}(?:<[\d:?]{1,12})?, [^,\[\]]{1,30}\] *$")
 _FEW = 10  # so many lines that differ only in their numbers are all shown
+_SHORT = 2000  # and so many characters of them: the numbers may be the rows that are bad
+_FRAME = re.compile(r"^(?!    )", re.MULTILINE)  # its source is indented further
+_LIBRARY_FRAME = re.compile(r"  File (?:/\S{0,200}/python3[\d.]{0,5}/|\S{1,200}\.p(?:yx|xi):)")
 
 Unit = list[Block]  # the lines of one warning
 
@@ -37,7 +43,7 @@ def fold(blocks: list[Block]) -> list[Block]:
     hidden: set[Block] = set()
     for variants in alike.values():
         groups = list(variants.values())
-        if len(groups) > _FEW:
+        if len(groups) > _FEW and sum(map(len, variants)) > _SHORT:
             groups[2:-1] = [[unit for group in groups[2:-1] for unit in group]]
         for first, *repeats in groups:
             if repeats:
@@ -50,6 +56,21 @@ def fold(blocks: list[Block]) -> list[Block]:
     return [block for block in blocks if block not in hidden]
 
 
+def fold_frames(traceback: str) -> str:
+    """Of a run of frames inside libraries, the one that was called and the one that it ended in."""
+    kept = []
+    for in_library, run in groupby(_FRAME.split(traceback), _is_in_library):
+        frames = list(run)
+        if in_library and len(frames) > 3:
+            frames[1:-1] = [f"  [{len(frames) - 2:,} frames in libraries]\n"]
+        kept += frames
+    return "".join(kept)
+
+
+def _is_in_library(frame: str) -> bool:
+    return bool(_LIBRARY_FRAME.match(frame))
+
+
 def _is_logged(text: str) -> bool:
     lower = text.lower()
     return ("warn" in lower or "findfont" in lower) and bool(_LOGGED.search(text))
@@ -57,7 +78,8 @@ def _is_logged(text: str) -> bool:
 
 def _lines_of(block: Block) -> list[Block]:
     text = block.text
-    if block.source == "item" or "\n" not in text or not (_is_logged(text) or "Warning: " in text):
+    is_one = block.source == "item" or "\n" not in text
+    if is_one or not (_is_logged(text) or _CATEGORY.search(text)):
         return [block]
     return [Block(block.source, [line]) for line in text.split("\n")]
 

@@ -15,7 +15,7 @@ IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/svg+
 _PLACEHOLDER = re.compile(r"|<IPython\..*|<[\w.<>]{1,300}(?: object)? at 0x[0-9a-f]+>", re.DOTALL)
 
 
-def text_of(output: dict[str, Any]) -> str | None:
+def text_of(output: dict[str, Any], most_html: int) -> str | None:
     if output["output_type"] == "error":
         if output["ename"] in ("KeyboardInterrupt", "CancelledError"):  # where it was stopped
             return shorten("\n".join(line.rstrip() for line in output["traceback"]), 1000)
@@ -33,6 +33,6 @@ def text_of(output: dict[str, Any]) -> str | None:
         if mime in data:
             return str(data[mime])
     if "text/html" in data:
-        return text_of_html(data["text/html"]) or None
+        return text_of_html(data["text/html"], most_html) or None
     others = [mime for mime in data if mime != "text/plain"]
     return f"[{one_line(others[0], 80)}]" if others else text

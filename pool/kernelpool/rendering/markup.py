@@ -5,6 +5,8 @@ from __future__ import annotations
 import html
 import re
 
+from ..text import count
+
 _ATTRIBUTES = r"(?:[\s/][^<>]*)?>"
 # Elements whose content is not text to read, and what stands for each.
 _OPAQUE = {
@@ -31,25 +33,34 @@ _REPLACEMENTS = [
     )
 ]
 _SPAN = re.compile(r'<t[dh] [^<>]{0,300}?colspan="(\d{1,2})"[^<>]{0,200}>([^<]*)')
+_CUT_TAG = re.compile(r"<[^<>]*\Z")
+_ELEMENT_COST = 20  # in characters, of each element that _SPECIAL finds
 _LONG_NUMBER = re.compile(r"&#(?=\d{9})")  # int() refuses thousands of digits
 
 
-def text_of_html(page: str) -> str:
+def text_of_html(page: str, most: int) -> str:
+    """It reads `most` characters of markup. Scripts and styles cost little, and do not count."""
     if '<div class="animation">' in page:  # matplotlib's player, whose only text is its controls
         return "[animation]"
     pieces, at, has_script = [], 0, False
-    while found := _SPECIAL.search(page, at):
+    while most > 0 and (found := _SPECIAL.search(page, at, at + most)):
         name = (found[1] or "").lower()
         closing = re.compile(rf"</{name}\s*>" if name else "-->", re.IGNORECASE)
         end = found if found[0].endswith("/>") else closing.search(page, found.end())
         pieces.append(_flow(page[at : found.start()]))
+        most -= found.end() - at + _ELEMENT_COST
         at = end.end() if end else len(page)
         if name == "pre":
+            at = min(at, found.end() + max(most, 0))
+            most -= at - found.end()
             pieces.append(f"\n{_TAG.sub('', page[found.end() : at])}\n")
         else:
             pieces.append(_OPAQUE.get(name, ""))
         has_script |= name == "script"
-    pieces.append(_flow(page[at:]))
+    rest = page[at : at + max(most, 0)]
+    if unread := len(page) - at - len(rest):
+        rest = f"{_CUT_TAG.sub('', rest)}<br>[… {count(unread, 'character')} of HTML cut …]"
+    pieces.append(_flow(rest))
     lines = html.unescape(_LONG_NUMBER.sub("", "".join(pieces))).split("\n")
     text = "\n".join(line.rstrip() for line in lines if line.strip())
     return text or ("[HTML that a script draws]" if has_script else "")

@@ -12,10 +12,15 @@ from .items import text_of
 from .screen import Block, Screen
 
 _LEAST_SHARE = 500  # a line or an item is not shortened below this to make room for others
+_MOST_HTML = 2**20  # of all items together: 16 MiB of tags would take the host many seconds
 
 
 class Page:
-    def __init__(self, outputs: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, outputs: list[dict[str, Any]]) -> None:
+        pages = [len(page) for o in outputs if (page := o.get("data", {}).get("text/html"))]
+        most_html = _MOST_HTML
+        if sum(pages) > _MOST_HTML:
+            most_html = _share(pages, _MOST_HTML) or _MOST_HTML // len(pages)
         self._blocks: list[Block] = []
         screens: dict[str, Screen] = {}
         for output in outputs:
@@ -23,7 +28,7 @@ class Page:
                 if (name := output["name"]) not in screens:
                     screens[name] = Screen(name, self._blocks)
                 screens[name].write(output["text"])
-            elif (text := text_of(output)) is not None:
+            elif (text := text_of(output, most_html)) is not None:
                 self.add_item(text)
                 if "stdout" in screens:  # a bar on stderr goes on in its own line
                     screens["stdout"].leave()

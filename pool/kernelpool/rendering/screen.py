@@ -55,6 +55,7 @@ class Screen:
         return self._rows[self._row]
 
     def _print(self, text: str) -> None:
+        text = text.replace("\r\n", "\n")
         first, *rest = text.split("\n")
         if len(rest) > 2 * _HEIGHT and "\r" not in text:  # a flood should cost little
             rest[_HEIGHT:-_HEIGHT] = ["\n".join(rest[_HEIGHT:-_HEIGHT])]

@@ -18,10 +18,12 @@ from ...errors import LimitExceeded
 from ...kernel.paths import workspace_path
 from ...limits import KIB, format_size
 from ...relay import OutputSink
+from ...result import Result
 from ...session import LocalSession
 from ...session.workspace.files import read_into
 from ...spec import WORKSPACE
 from ...text import count, encodable, one_line, shorten
+from ..results import render
 from . import images
 
 MAX_TEXT = 48 * KIB
@@ -73,7 +75,8 @@ class RunPython(Tool):
         if (self.timeout or 0) > longest:
             raise LimitExceeded(f"timeout is in seconds, and may be at most {longest:g}.")
         result = await session.request(session.cell(CellArguments(self.code, self.timeout)), sink)
-        text, first = result.to_text(), [image.data for image in result.images[:MAX_IMAGES]]
+        text = await render(Result.to_text, result)
+        first = [image.data for image in result.images[:MAX_IMAGES]]
         shown, reasons = await images.fit_all(session, first, MAX_BINARY - len(json.dumps(text)))
         reasons += [f"a result holds {MAX_IMAGES}"] * (len(result.images) - len(first))
         for reason, times in Counter(reasons).items():

@@ -11,6 +11,7 @@ from ...session import LocalSession
 from ...session.execution.cell import Cell as Execution
 from ..frontend import tenant_of, while_connected
 from ..problems import Json
+from ..results import render
 from . import schemas
 from .lookup import describe, find
 from .schemas import Cell, Key
@@ -32,7 +33,7 @@ async def run(request: Request, key: Key, cell: Cell) -> Response:
         session = await find(request, key, create=True)
         execution = session.cell(arguments)
         if not wants_events(request):
-            return Json(_body(await session.request(execution)))
+            return Json(await render(_body, await session.request(execution)))
         with session.in_use():
             await session.resume(execution)  # a full pool is a 429, and not an event
         return Events(lambda emit: _stream(request, session, execution, emit))
@@ -49,7 +50,8 @@ async def run_once(request: Request, cell: Cell) -> Response:
     if wants_events(request):
         return Events(lambda emit: _stream(request, session, execution, emit), session.end)
     try:
-        return Json(_body(await while_connected(request, session.request(execution))))
+        result = await while_connected(request, session.request(execution))
+        return Json(await render(_body, result))
     finally:
         session.end()
 
@@ -63,7 +65,7 @@ async def interrupt(request: Request, key: Key) -> None:
 async def _stream(request: Request, session: LocalSession, cell: Execution, emit: Emit) -> None:
     result = await relay(lambda sink: session.submit(cell, sink), lambda item: emit("output", item))
     await emit("session", describe(request, session))
-    await emit("result", _body(result))
+    await emit("result", await render(_body, result))
 
 
 def _body(result: Result) -> dict[str, Any]:

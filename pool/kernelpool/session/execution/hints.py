@@ -9,21 +9,14 @@ from ...kernel import Exchange
 from ...limits import MAX_FILES, format_size
 from ...result import CellError
 from ...spec import shared_memory
-from ...text import listing, one_line
+from ...text import listing
+from . import substitutes
 
 _NO_NETWORK = re.compile(
     "Network is unreachable|failure in name resolution|Name or service not known|gaierror"
     "|NameResolutionError|Could not resolve host|No address associated|No route to host"
     "|No matching distribution found"
 )
-_NO_OPTIONAL = re.compile(r"Missing optional dependency|`Import \S+` failed")
-# What the default image has in the place of a library that it leaves out.
-_SUBSTITUTES = {
-    **dict.fromkeys(("fpdf", "weasyprint", "pdfkit"), "reportlab"),
-    **dict.fromkeys(("fitz", "pymupdf", "pdf2image", "tabula", "camelot"), "pdfplumber"),
-    **dict.fromkeys(("xgboost", "lightgbm", "catboost"), "sklearn's HistGradientBoosting models"),
-    **dict.fromkeys(("cv2", "skimage"), "PIL or scipy.ndimage"),
-}
 _NO_PROCESSES = re.compile(
     "can't start new thread|[Cc]annot fork|fork: retry|pthread_create failed"
 )
@@ -62,13 +55,12 @@ def explain(error: CellError | None, printed: str, settings: Settings) -> str | 
             "Work with the files in /workspace and the packages that are installed."
         )
     error = error or CellError("", "", "")
-    if error.name == "ModuleNotFoundError" or _NO_OPTIONAL.search(error.value[:2000]):
-        name = re.search("['`](?:Import )?([^'`]+)['`]", error.value[:2000])
-        missing = f"The module {one_line(name[1], 80)!r}" if name else "That package"
-        install = " If a package index is an allowed host, `%pip install` works." * bool(hosts)
-        other = _SUBSTITUTES.get(name[1]) if name and settings.image is None else None
-        advice = other or "one that is (see `%pip list`)"
-        return f"{missing} is not installed here. Use {advice}.{install}"
+    if missing := substitutes.for_module(error.name, error.value[:2000], settings.image is None):
+        install = " If a package index is an allowed host, `%pip install` works."
+        return missing + install * bool(hosts)
+    advice = substitutes.for_program(text) or substitutes.for_call(text)
+    if advice and settings.image is None:
+        return advice
     if error.name == "StdinNotImplementedError" or text == "EOFError: EOF when reading a line":
         return "Nobody can answer input() here. Put the value in the code, or in a file."
     if error.name == "MemoryError" or error.name.endswith("ArrayMemoryError"):
