@@ -143,6 +143,13 @@ def test_only_a_megabyte_of_markup_is_read_and_a_small_item_still_is(unit, items
     assert text.endswith("…]\ntotal")
 
 
+def test_table_that_is_too_long_to_read_keeps_its_last_rows():
+    rows = f"<tr><td class='{'c' * 200}'>row</td><td>1</td></tr>" * 10_000
+    text = text_of(html(f"<table>{rows}<tr><td>total</td><td>10000</td></tr></table>"), size=2**20)
+    assert "of HTML cut …]\nrow | 1\n" in text
+    assert text.endswith("row | 1\ntotal | 10000")
+
+
 def test_text_after_megabytes_of_script_is_read():
     assert text_of(html(f"<script>{'x' * 2**22}</script><p>Sales")) == "Sales"
 

@@ -22,7 +22,9 @@ _BAR = re.compile(r"\[[\d:]{1,12}(?:<[\d:?]{1,12})?, [^,\[\]]{1,30}\] *$")
 _FEW = 10  # so many lines that differ only in their numbers are all shown
 _SHORT = 2000  # and so many characters of them: the numbers may be the rows that are bad
 _FRAME = re.compile(r"^(?!    )", re.MULTILINE)  # its source is indented further
-_LIBRARY_FRAME = re.compile(r"  File (?:/\S{0,200}/python3[\d.]{0,5}/|\S{1,200}\.p(?:yx|xi):)")
+_LIBRARY_FRAME = re.compile(
+    r"  File (?:<frozen |/\S{0,200}/python3[\d.]{0,5}/|\S{1,200}\.p(?:yx|xi):)"
+)
 
 Unit = list[Block]  # the lines of one warning
 

@@ -42,7 +42,7 @@ def text_of_html(page: str, most: int) -> str:
     """It reads `most` characters of markup. Scripts and styles cost little, and do not count."""
     if '<div class="animation">' in page:  # matplotlib's player, whose only text is its controls
         return "[animation]"
-    pieces, at, has_script = [], 0, False
+    pieces, at, has_script, end_size = [], 0, False, most // 16
     while most > 0 and (found := _SPECIAL.search(page, at, at + most)):
         name = (found[1] or "").lower()
         closing = re.compile(rf"</{name}\s*>" if name else "-->", re.IGNORECASE)
@@ -58,11 +58,17 @@ def text_of_html(page: str, most: int) -> str:
             pieces.append(_OPAQUE.get(name, ""))
         has_script |= name == "script"
     rest = page[at : at + max(most, 0)]
-    if unread := len(page) - at - len(rest):
-        rest = f"{_CUT_TAG.sub('', rest)}<br>[… {count(unread, 'character')} of HTML cut …]"
+    last_rows = ""  # a table's totals are there
+    if (at := at + len(rest)) < len(page):
+        if (start := page.find("<tr", max(at, len(page) - end_size))) >= 0:
+            last_rows = page[start:]
+        unread = count(len(page) - at - len(last_rows), "character")
+        rest = f"{_CUT_TAG.sub('', rest)}<br>[… {unread} of HTML cut …]"
     pieces.append(_flow(rest))
     lines = html.unescape(_LONG_NUMBER.sub("", "".join(pieces))).split("\n")
     text = "\n".join(line.rstrip() for line in lines if line.strip())
+    if last_rows:
+        text += f"\n{text_of_html(last_rows, 2 * end_size)}"
     return text or ("[HTML that a script draws]" if has_script else "")
 
 
