@@ -15,6 +15,7 @@ services:
       KERNELPOOL_TOKEN: ${KERNELPOOL_TOKEN:?set it to a secret, such as the output of openssl rand -hex 24}
       KERNELPOOL_SERVER_NAMES: kernelpool # what other services of this file call it
       KERNELPOOL_STORE: /data/store
+      # XDG_CACHE_HOME: /var/cache/kernelpool # for the startup snapshot: see docs/service.md
       # These are passed on if they are set. Any other setting can be added in the same way.
       KERNELPOOL_IMAGE:
       KERNELPOOL_WARM:
@@ -26,6 +27,7 @@ services:
     volumes:
       - ${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
       - data:/data
+      # - /var/cache/kernelpool:/var/cache/kernelpool
       - /tmp # files on their way in or out: on disk, so that they take no memory
     group_add:
       - ${DOCKER_GID:?set it to the group of the socket, or to 0 on Docker Desktop}

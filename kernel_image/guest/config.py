@@ -31,3 +31,4 @@ class Order(TypedDict):
     folders: list[str]  # those that can be written
     boot_id: str
     path: str  # where a copy has the snapshot
+    marker: str  # what the template must find there

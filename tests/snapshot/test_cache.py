@@ -93,6 +93,14 @@ def test_copies_that_cannot_start_are_given_up_and_the_file_is_made_again(
     assert len(reasons(caplog)) == 1
     assert is_copy(make_pool())
 
+    dies_after_its_first_cell = """
+import os, _kernelpool.operations
+if 'snapshot' in os.readlink('/proc/self/exe'):
+    _kernelpool.operations.perform = lambda *_: os.abort()
+"""
+    pool = make_pool(setup=dies_after_its_first_cell)
+    assert (is_copy(pool), pool.stats().start_failures) == (False, 0)
+
 
 def test_snapshot_that_fails_the_self_test_is_not_used_nor_tried_again_at_once(
     folder, make_pool, monkeypatch, caplog
@@ -156,11 +164,44 @@ def main(receive):
     assert not list(folder.glob("*.snapshot"))
 
 
-def test_cache_that_others_can_change_is_not_used(folder, make_pool):
-    folder.mkdir(parents=True)
-    folder.chmod(0o777)
-    with pytest.raises(BackendError, match="others can change"):
+@pytest.mark.parametrize("level", [".", "..", "../.."])
+def test_cache_that_others_can_change_is_neither_used_nor_pruned(level, folder, make_pool):
+    folder.mkdir(0o700, parents=True)
+    (folder / "theirs.json").write_text("kept")
+    shared = (folder / level).resolve()
+    shared.chmod(0o777)
+    with pytest.raises(BackendError, match=f"others can change {shared};"):
         make_pool(snapshot=True)
+    snapshot.prune()
+    assert (folder / "theirs.json").read_text() == "kept"
+
+
+@pytest.mark.parametrize(
+    ("exists", "reason"), [(True, "has other files than the pool"), (False, "cannot mount")]
+)
+def test_engine_that_has_another_file_or_none_at_the_same_path_gets_no_snapshot(
+    exists, reason, make_pool, monkeypatch
+):
+    """As the host's engine may, for a pool that runs in a container."""
+    copy_spec = making.copy_spec
+
+    def as_the_engine_sees_it(spec, path, image):
+        other = path.with_name(f"{path.name}.other")
+        if exists:
+            other.write_text("not the pool's")
+            other.chmod(0o555)
+        return copy_spec(spec, other, image)
+
+    monkeypatch.setattr(making, "copy_spec", as_the_engine_sees_it)
+    with pytest.raises(BackendError, match=f"the engine {reason}"):
+        make_pool(snapshot=True)
+
+
+async def test_maker_that_never_finishes_is_not_waited_for_for_ever(monkeypatch):
+    monkeypatch.setattr(cache, "WAIT_SECONDS", 0)
+    async with cache.entry("key"):
+        with pytest.raises(recipe.SnapshotFailed, match="another process has had"):
+            await cache.entry("key").__aenter__()
 
 
 async def test_prune_removes_the_stale_and_none_that_is_open(folder, monkeypatch):

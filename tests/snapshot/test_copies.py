@@ -28,10 +28,12 @@ status = dict(line.split(':') for line in open('/proc/self/status'))
 
 def test_copies_share_no_random_state_and_no_name(pool):
     code = f"""{DRAWS}
-import gc, os, platform, socket, numpy, pandas, scipy.stats
+import gc, os, platform, socket, numpy, pandas, pyarrow.compute, scipy.stats
 assert platform.node() == socket.gethostname() == os.environ['HOSTNAME']
 draws += [numpy.random.random(), numpy.random.normal(), scipy.stats.norm.rvs(), platform.node()]
 draws.append(pandas.Series(range(10**4)).sample(5).tolist())
+kernel = get_ipython().kernel
+draws += [kernel.ident, kernel.session.session, kernel.session.key, pyarrow.compute.random(1)[0]]
 gc.unfreeze()
 for each in gc.get_objects():
     if issubclass(type(each), random.Random): draws.append(each.random())

@@ -43,6 +43,14 @@ def test_only_reviewed_packages_at_the_head_of_preload_are_saved():
     assert "seaborn" not in recipe(allow_hosts=["example.org"]).preload
 
 
+def test_env_that_only_resembles_what_c_code_reads_keeps_the_snapshot():
+    names = ("LANGCHAIN_API_KEY", "AWS_SECRET_ACCESS_KEY", "PYTHONPATH")
+    assert recipe(env=dict.fromkeys(names, "1")) == recipe()
+    for name in ("LANG", "LC_ALL", "OPENBLAS_CORETYPE"):
+        with pytest.raises(NoSnapshot, match=f"env sets {name},"):
+            recipe(env={name: "1"})
+
+
 def test_another_image_or_preload_is_another_snapshot():
     others = recipe(dataclasses.replace(ENGINE, image_id="sha256:2")), recipe(preload=["numpy"])
     assert recipe().key not in [other.key for other in others]
@@ -72,6 +80,7 @@ def test_mount_that_shadows_a_loaded_module_is_an_error_if_a_snapshot_is_require
     make_pool, tmp_path
 ):
     tmp_path.chmod(0o755)
+    make_pool(mounts={tmp_path: "/workspace/json"}, snapshot=True, warm=0)  # it shadows nothing
     with pytest.raises(BackendError, match="the mount at /workspace/traitlets could change"):
         make_pool(mounts={tmp_path: "/workspace/traitlets"}, snapshot=True)
 

@@ -1,7 +1,7 @@
 """What must differ between copies: random state, keys and what the engine sets.
 
-OpenSSL, tempfile and Arrow reseed when the pid changes. It always has: the template is PID 1, and
-no kernel is.
+OpenSSL and tempfile reseed when the pid changes. It always has: the template is PID 1, and no
+kernel is. Arrow seeds itself at its first draw, so the template must make none.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import os
 import random
 import sys
 import threading
+import uuid
 from typing import Any
 
 
@@ -31,7 +32,8 @@ def _parse(environment: bytes) -> dict[bytes, bytes]:
 
 
 class Identity:
-    def __init__(self) -> None:
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
         self._generators = _generators()
         with open("/proc/self/environ", "rb") as file:
             self._environment = _parse(file.read())
@@ -47,6 +49,9 @@ class Identity:
             numpy_random.seed()  # which also drops a normal variate that it may have kept
         if process := sys.modules.get("multiprocessing.process"):
             process.current_process().authkey = os.urandom(32)
+        session = self._kernel.session
+        self._kernel.ident, session.session = str(uuid.uuid4()), str(uuid.uuid4())
+        session.key, session.pid = os.urandom(16).hex().encode(), os.getpid()
         if platform := sys.modules.get("platform"):
             vars(platform)["_uname_cache"] = None
         theirs, ours = self._environment, _parse(environment)

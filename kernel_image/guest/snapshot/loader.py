@@ -14,17 +14,8 @@ BASE = 0x1000_0000_0000  # where it runs: Linux puts nothing of its own accord w
 CODE_OFFSET = 256
 FAILED = 70  # its exit status
 
-READ, WRITE, OPEN, CLOSE, MMAP, MPROTECT, MUNMAP, RT_SIGACTION, PREAD = (
-    0,
-    1,
-    2,
-    3,
-    9,
-    10,
-    11,
-    13,
-    17,
-)
+READ, WRITE, OPEN, CLOSE = 0, 1, 2, 3
+MMAP, MPROTECT, MUNMAP, RT_SIGACTION, PREAD = 9, 10, 11, 13, 17
 MREMAP, MADVISE, RECVFROM, PRCTL, ARCH_PRCTL, EXIT, RSEQ = 25, 28, 45, 157, 158, 231, 334
 ANY = -1  # as a result
 JUMP = -1  # no system call: jump to the second argument, and pass it the first

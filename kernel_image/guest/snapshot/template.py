@@ -50,9 +50,10 @@ def _make(
     order: Order, receive: Callable[[], Any], private: list[int]
 ) -> tuple[dict[str, Any], list[memoryview]]:
     capture.check_platform()
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        if file.read().strip() != order["boot_id"]:
-            raise Unsuitable("the engine runs its containers on another Linux kernel")
+    if not _starts_with("/proc/sys/kernel/random/boot_id", order["boot_id"]):
+        raise Unsuitable("the engine runs its containers on another Linux kernel")
+    if not _starts_with(order["path"], order["marker"]):
+        raise Unsuitable("the engine has other files than the pool at the cache's path")
 
     link, acks, stdout, stderr = (os.memfd_create("placeholder") for _ in range(4))
     control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -73,7 +74,7 @@ def _make(
                 importlib.import_module(f"..{name}", __package__)
         warmup.prepare(kernel.shell, order["preload"], required=False)
 
-    files, libraries, identity = Files(order["folders"]), Libraries(), Identity()
+    files, libraries, identity = Files(order["folders"]), Libraries(), Identity(kernel.shell.kernel)
     descriptors = Descriptors([link, acks, control.fileno(), 1, 2], private)
 
     def fork() -> int:
@@ -110,6 +111,13 @@ def _make(
     return report, saved
 
 
+def _starts_with(path: str, text: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(text)) == text.encode()
+
+
 def _crash(fd: int) -> NoReturn:
     os.write(fd, traceback.format_exc().encode(errors="replace"))
     os._exit(1)
@@ -136,5 +144,7 @@ def _recording_environment() -> Iterator[set[str]]:
 def _paths_in_use(workspace: str, others: list[str]) -> set[str]:
     """Where a mount could have changed what was loaded."""
     libraries = {os.path.dirname(each.path) for each in layout.regions(os.getpid()) if each.is_file}
-    shadows = {f"{workspace}/{name.partition('.')[0]}" for name in sys.modules}
+    # The workspace comes after the standard library in sys.path.
+    packages = {name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names
+    shadows = {f"{workspace}/{name}" for name in packages}
     return {*sys.path, *libraries, *shadows, *others} - {"", workspace}

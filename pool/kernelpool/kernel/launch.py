@@ -155,7 +155,7 @@ async def start_kernel(
                 await _preload(kernel, settings)
         if loaded is None or settings.setup:
             await _set_up(kernel, settings)
-        await _note_baseline(kernel, settings)
+        await _note_baseline(kernel, settings, is_copy=loaded is not None)
         kernel.refusals.clear()
         waiting.cancel()
         await promotion
@@ -171,12 +171,19 @@ async def start_kernel(
 async def _check_copy(kernel: Kernel) -> None:
     exchange = await kernel.ask(Message.execute("0", silent=True), START_SECONDS)
     if exchange.reply is None or exchange.reply.get("status") != "ok":
-        why = "it ran no cell"
-        if kernel.died.done():
-            death = kernel.died.result()
-            words = one_line(exchange.transcript.printed("stderr").strip().rpartition("\n")[2])
-            why = words or death.detail or f"{death.cause}, status {death.status}"
-        raise CopyFailed(f"a copy did not start ({why})")
+        raise _copy_failure(kernel, exchange)
+
+
+def _copy_failure(kernel: Kernel, exchange: Exchange) -> CopyFailed:
+    why = "it did not answer"
+    if kernel.died.done():
+        death = kernel.died.result()
+        why = _last_words(exchange) or death.detail or f"{death.cause}, status {death.status}"
+    return CopyFailed(f"a copy did not start ({why})")
+
+
+def _last_words(exchange: Exchange) -> str:
+    return one_line(exchange.transcript.printed("stderr").strip().rpartition("\n")[2])
 
 
 async def _preload(kernel: Kernel, settings: Settings) -> None:
@@ -212,17 +219,17 @@ def _failure(kernel: Kernel, settings: Settings, exchange: Exchange) -> BackendE
         return BackendError("The engine went away while a sandbox started. Check that it runs.")
     if death.cause == "evicted":
         return BackendError(f"A sandbox ended while it started: {death.detail}.")
-    words = one_line(exchange.transcript.printed("stderr").strip().rpartition("\n")[2])
-    why = words or death.detail or f"it ended with status {death.status}"
+    why = _last_words(exchange) or death.detail or f"it ended with status {death.status}"
     image = f"The image {settings.image!r}" if settings.image else "The default image"
     return BackendError(f"{image} cannot run a kernel: {why}. {_NEEDS}")
 
 
-async def _note_baseline(kernel: Kernel, settings: Settings) -> None:
+async def _note_baseline(kernel: Kernel, settings: Settings, is_copy: bool) -> None:
     """Checkpoints hold only what changes in modules after this, and so none of the settings."""
     exchange = await kernel.ask(Message("kernelpool_request", {"op": "baseline"}), START_SECONDS)
     if exchange.reply is None:
-        raise _failure(kernel, settings, exchange)
+        # This reads far more of a copy's memory than its first cell, so damage may show only here.
+        raise _copy_failure(kernel, exchange) if is_copy else _failure(kernel, settings, exchange)
 
 
 async def _set_up(kernel: Kernel, settings: Settings) -> None:

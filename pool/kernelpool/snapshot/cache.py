@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import stat
 import sys
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -24,6 +25,7 @@ from .recipe import Contents, NoSnapshot, SnapshotFailed, boot_id
 MOST_UNUSED = 8
 UNUSED_SECONDS = 7 * 24 * 3600
 RETRY_SECONDS = 600  # after a failure; a refusal stands until the key changes
+WAIT_SECONDS = 600  # for another process, which may have been suspended while it made one
 _POLL_SECONDS = 0.05
 
 
@@ -101,11 +103,14 @@ class Entry:
 @asynccontextmanager
 async def entry(key: str) -> AsyncIterator[Entry]:
     """Waits for whoever is making it. The system releases the lock of one who is killed."""
+    path, deadline = _usable_folder() / f"{key}.json", time.monotonic() + WAIT_SECONDS
     while True:
-        with _locked(_usable_folder() / f"{key}.json") as record:
+        with _locked(path) as record:
             if record:
                 yield Entry(record)
                 return
+        if time.monotonic() > deadline:
+            raise SnapshotFailed(f"another process has had {path} locked for {WAIT_SECONDS} s")
         await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -114,7 +119,7 @@ def prune() -> list[Path]:
     if sys.platform != "linux":
         return []
     used = {}
-    with suppress(RuntimeError):  # there is no home, and so no cache
+    with suppress(NoSnapshot, FileNotFoundError):  # this user has no cache
         for path in _folder().glob("*.json"):
             with suppress(FileNotFoundError):
                 used[path] = path.stat().st_mtime
@@ -141,20 +146,32 @@ def prune() -> list[Path]:
     return removed
 
 
-def _folder() -> Path:
-    return cache_folder() / "snapshots"
+def _folder(create: bool = False) -> Path:
+    """Whoever could write in it, or rename a folder above it, would choose what sandboxes run."""
+    try:
+        folder = cache_folder() / "snapshots"
+    except RuntimeError:
+        raise NoSnapshot("this user has no home for a cache; set XDG_CACHE_HOME") from None
+    if create:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder = folder.resolve()
+    for each in (folder, *folder.parents):
+        status = each.stat()
+        if each == folder:
+            owners, others = {os.geteuid()}, 0o022
+        else:
+            # Where each user has a group of their own, the usual umask lets that group write.
+            owners, others = {os.geteuid(), 0}, 0o002 if status.st_gid == os.getegid() else 0o022
+            if status.st_mode & stat.S_ISVTX:
+                others = 0
+        if status.st_uid not in owners or status.st_mode & others:
+            fix = "fix its owner and mode, or set XDG_CACHE_HOME"
+            raise SnapshotFailed(f"others can change {each}; {fix}")
+    return folder
 
 
 def _usable_folder() -> Path:
-    """Whoever could write there would choose what every sandbox runs."""
-    try:
-        folder = _folder()
-    except RuntimeError:
-        raise NoSnapshot("this user has no home for a cache; set XDG_CACHE_HOME") from None
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise SnapshotFailed(f"others can change {folder}; fix its owner and mode")
+    folder = _folder(create=True)
     if os.statvfs(folder).f_flag & os.ST_NOEXEC:
         raise NoSnapshot(f"{folder} is mounted noexec; set XDG_CACHE_HOME to another place")
     return folder

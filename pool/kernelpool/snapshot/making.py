@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import os
+import secrets
 from collections.abc import AsyncIterator
 from dataclasses import fields, replace
 from pathlib import Path
@@ -77,12 +79,14 @@ async def make(
         folders=[folder.path for folder in spec.tmpfs],
         boot_id=recipe.boot_id,
         path=SNAPSHOT,
+        marker=secrets.token_hex(),
     )
     try:
         with entry.create() as file:
-            # The empty file is mounted too, so an engine that cannot see it says so at once.
-            template = replace(spec, command=launch.TEMPLATE_COMMAND)
-            sandbox = await backend.start(full_share=True, spec=template)
+            # The engine looks the path up among its own files. For a pool in a container those are
+            # the host's, where anybody may have put a program under this name.
+            os.pwrite(file.fileno(), order["marker"].encode(), 0)
+            sandbox = await _start_template(backend, spec, entry.path)
             contents = await _run_template(sandbox, order, file)
         first, second = [await _self_test(backend, spec, plain) for _ in range(2)]
         if not first or first & second:
@@ -91,6 +95,17 @@ async def make(
     except BaseException as error:
         entry.discard(error if isinstance(error, NoSnapshot) else None)
         raise
+
+
+async def _start_template(backend: Backend, spec: Spec, path: Path) -> Sandbox:
+    template = replace(spec, command=launch.TEMPLATE_COMMAND)
+    try:
+        return await backend.start(full_share=True, spec=template)
+    except BackendError as error:
+        if str(path) not in str(error):
+            raise
+        fix = "set XDG_CACHE_HOME to a folder that it has under the same path"
+        raise SnapshotFailed(f"the engine cannot mount {path}; {fix}") from None
 
 
 async def _run_template(sandbox: Sandbox, order: Order, file: IO[bytes]) -> Contents:

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import platform
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -30,12 +31,12 @@ LARGE_PRELOAD = (
 _REVIEWED = frozenset(name.partition(".")[0] for name in LARGE_PRELOAD) | {"PIL", "pyarrow"}
 
 # What their C code, and libc, take from the environment as they load. The template itself reports
-# what Python code asks for.
-_READ_BY_C = (
-    *("ARROW_", "AWS_", "BLIS_", "FREETYPE_", "GFORTRAN_", "GLIBC", "GOMP_", "GOTO", "HB_", "JE_"),
-    *("KMP_", "LANG", "LC_", "LOCPATH", "MALLOC_", "MIMALLOC_", "MKL_", "NPY_", "NUMPY_", "OMP_"),
-    *("OPENBLAS_", "OPENSSL_", "PANDAS_", "PYTHON", "SCIPY_", "TZ"),
-    *("ACC_DEVICE_", "AZURE_LOG", "PSUTIL_", "SSLKEYLOGFILE", "XML_"),
+# what Python code asks for. The interpreter's own settings, such as PYTHONPATH, are not here: it is
+# running before `env` is set in a normal start too.
+_READ_BY_C = re.compile(
+    "(ACC_DEVICE|ARROW|AZURE_LOG|BLIS|FREETYPE|GFORTRAN|GOMP|GOTO|GOTOBLAS|HB|JE|KMP|LC|MALLOC"
+    "|MIMALLOC|MKL|NPY|NUMPY|OMP|OPENBLAS|OPENSSL|PANDAS|PSUTIL|SCIPY|XML)_.*"
+    "|AWS_(COMMON|CONFIG|EC2|SHARED)_.*|LANG|LANGUAGE|LOCPATH|SSLKEYLOGFILE|TZ|TZDIR"
 )
 
 
@@ -89,7 +90,7 @@ def recipe_for(settings: Settings, spec: Spec, engine: Engine) -> Recipe:
         raise NoSnapshot("this machine is not x86_64 Linux")
     if not engine.image_id:
         raise NoSnapshot("the image is a folder, whose files may change")
-    _check_environment(name for name in settings.env or () if name.startswith(_READ_BY_C))
+    _check_environment(filter(_READ_BY_C.fullmatch, settings.env or ()))
     return Recipe(
         boot_id=boot_id(),
         engine=(engine.name, *map(engine.facts.get, ("runtime", "user namespace"))),
