@@ -42,7 +42,7 @@ def shown(result):
         ("%env COLOUR=teal\n!echo is $$COLOUR", "is teal"),
         ("zebra = 1\n%who", "zebra"),
         ("len?", "Return the number of items"),
-        ("%%html\n<b>bold</b>", "<b>bold</b>"),
+        ("%%html\n<b>bo</b>ld", "bold"),
         ("def mine(): return 'source'\nimport inspect; inspect.getsource(mine)", "def mine()"),
         ("import logging; logging.warning('logged')", "logged"),
         ("import warnings; warnings.warn('warned')", "UserWarning: warned"),
