@@ -116,6 +116,7 @@ class Container:
         # Asked even if it is known to be gone: a daemon that is shutting down removes its
         # containers too, and only its silence tells that from a removal by someone else.
         while True:
+            existed = state.created
             try:
                 await remove(self._api, self._id or self._name, force=True)
             except EngineError as refusal:
@@ -129,7 +130,9 @@ class Container:
             else:
                 if self._id:
                     await _wait(state.settled, _LAST_EVENT_SECONDS)
-                return
+                # A daemon that wakes from a hang may see to the removal before the creation.
+                if self._id or state.created == existed:
+                    return
 
 
 async def remove(api: Api, container: str, *, force: bool) -> bool:

@@ -24,6 +24,7 @@ _RECONNECT_SECONDS = 1.0
 class ExitState:
     exit_code: int | None = None
     oom: bool = False
+    created: bool = False
     removed: bool = False
     # Set once there is no more to learn: it was removed, or the stream of events broke.
     settled: asyncio.Event = field(default_factory=asyncio.Event)
@@ -117,6 +118,8 @@ class Events:
             if action == "create":
                 # A hung daemon woke up, and carried out a request that we had given up on.
                 self._on_stray(attributes["name"])
+        elif action == "create":
+            state.created = True
         elif action == "oom":
             state.oom = True
         elif action == "die" and "exitCode" in attributes:
