@@ -37,7 +37,7 @@ class Page:
     def add_item(self, text: str) -> None:
         if not text.isprintable():
             lines: list[Block] = []
-            Screen("item", lines).write(text + "\n")
+            Screen("item", lines).write(without_escapes(text) + "\n")
             text = "\n".join(line.text for line in lines)
         self._blocks.append(Block("item", [text]))
 

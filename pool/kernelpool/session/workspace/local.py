@@ -34,7 +34,7 @@ class WorkspaceOwner(Protocol):
 class LocalWorkspace:
     def __init__(self, settings: Settings, owner: WorkspaceOwner) -> None:
         self.capacity = settings.limits.workspace
-        self._timeout = settings.control_timeout
+        self._settings = settings
         self._owner = owner
 
     async def transfer(self, work: Callable[[FileTransfer], Awaitable[T]]) -> T:
@@ -53,7 +53,10 @@ class LocalWorkspace:
                 raise FileNotFoundError(error.errno, message, error.filename) from None
 
     async def _in_sandbox(self, work: Callable[[FileTransfer], Awaitable[T]]) -> T:
-        transfer, whole = Transfer(await self._owner.kernel(), self._timeout), False
+        transfer, whole = (
+            Transfer(await self._owner.kernel(), self._settings.control_timeout),
+            False,
+        )
         try:
             outcome, whole = await work(transfer), True
         finally:
