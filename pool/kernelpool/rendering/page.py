@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Any
 
-from ..text import count, shorten
+from ..text import count, shorten, without_escapes
 from .folding import fold
 from .items import text_of
 from .screen import Block, Screen
