@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import getpass
 import re
+import select
 import sys
 from collections.abc import Iterator
 
@@ -90,9 +91,13 @@ class Keyboard(Completer):
     def answer(self, question: Content) -> str:
         prompt = without_escapes(question["prompt"])
         try:
-            return (
-                getpass.getpass(prompt or "Password: ") if question["password"] else input(prompt)
-            )
+            if question["password"]:
+                return getpass.getpass(prompt or "Password: ")
+            print(prompt, end="", flush=True)
+            # A Ctrl-C that comes just before a blocking read does not end that read.
+            while not select.select([sys.stdin], [], [], 0.1)[0]:
+                pass
+            return input()
         except EOFError:
             return END_OF_INPUT
 

@@ -25,7 +25,6 @@ from ..text import one_line
 from .cache import Entry, Snapshot
 from .recipe import Contents, NoSnapshot, Recipe, SnapshotFailed
 
-MAKE_SECONDS = 2 * launch.START_SECONDS
 MAX_SIZE = 2 * GIB
 
 # What a restore could get wrong: the heap's end, the stack's growth, the vDSO, threads, signals and
@@ -109,12 +108,13 @@ async def _start_template(backend: Backend, spec: Spec, path: Path) -> Sandbox:
 
 
 async def _run_template(sandbox: Sandbox, order: Order, file: IO[bytes]) -> Contents:
+    seconds = 2 * launch.START_SECONDS
     try:
         sources = launch.guest_sources() | launch.template_sources()
         sandbox.write(launch.packet(sources) + launch.packet(order))
-        return await within(_receive(_frames(sandbox), file), MAKE_SECONDS)
+        return await within(_receive(_frames(sandbox), file), seconds)
     except asyncio.TimeoutError:
-        raise SnapshotFailed(f"the template was not done within {MAKE_SECONDS} s") from None
+        raise SnapshotFailed(f"the template was not done within {seconds} s") from None
     except FrameError as error:
         raise SnapshotFailed(f"the template sent {error}") from None
     except EOFError:
