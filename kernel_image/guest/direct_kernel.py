@@ -17,11 +17,12 @@ import re
 import sys
 import threading
 import traceback
+import zlib
 from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
-from ipykernel import ipkernel
+from ipykernel import compiler, ipkernel
 from IPython.core.profiledir import ProfileDir
 from jupyter_client.session import Session
 from tornado.ioloop import IOLoop
@@ -167,6 +168,21 @@ def _skip_repeated_work(shell: Any) -> None:
     def is_async(raw_cell: str, **options: Any) -> Any:
         cell = options.get("transformed_cell") or "await"
         return ("await" in cell or "async" in cell) and should_run_async(raw_cell, **options)
+
+    transform, transformed = shell.transform_cell, dict[str, str]()
+
+    def transform_cell(raw_cell: str) -> Any:
+        """ipykernel asks for this, and straight afterwards IPython does."""
+        if raw_cell in transformed:
+            return transformed.pop(raw_cell)
+        transformed.clear()
+        cell = transformed[raw_cell] = transform(raw_cell)
+        return cell
+
+    shell.transform_cell = transform_cell
+    shell.events.register("post_execute", lambda: transformed.clear())
+    # A cell's file is named by a hash of its text, which ipykernel computes in a Python loop.
+    vars(compiler)["murmur2_x86"] = lambda code, _: zlib.crc32(code.encode(errors="replace"))
 
     manager.do_token_transforms, hook.quiet = do_token_transforms, quiet
     shell.should_run_async = is_async

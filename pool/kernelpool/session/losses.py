@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -79,5 +78,5 @@ class PendingLosses(list[Loss]):
         self[:] = [*[each for each in self if each is not loss][:1], loss]
 
 
-def worst(fates: Iterable[Fate]) -> Fate:
-    return max(fates, key=("kept", "restored", "lost").index, default="kept")
+def worst(fates: list[Fate]) -> Fate:
+    return "lost" if "lost" in fates else "restored" if "restored" in fates else "kept"

@@ -219,7 +219,7 @@ class Cell:
             told.append(notices.survived(self._stop("interrupted")))
         elif not self._refusals and (error or stderr or (stdout and self._used_a_shell(stdout))):
             told.append(hints.explain(error, stdout[-2000:] + stderr[-2000:], settings) or "")
-        if not death:
+        if exchange.outside and not death:
             told.append(hints.not_returned(exchange))
             slot.scratch = tuple(dict.fromkeys([*exchange.outside, *slot.scratch]))[:3]
         if self.is_code and not self._abandoned:
@@ -230,8 +230,8 @@ class Cell:
         return Result(
             status=status,
             exit_code=exit_code,
-            state=worst(loss.state for loss in losses),
-            workspace=worst(loss.workspace for loss in losses),
+            state=worst([loss.state for loss in losses]),
+            workspace=worst([loss.workspace for loss in losses]),
             stdout=stdout,
             stderr=stderr,
             value=transcript.value,

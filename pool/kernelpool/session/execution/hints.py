@@ -31,8 +31,6 @@ SHELL_FAILURE = re.compile(r"^(?:ERROR|[\w/.-]{2,20}): ", re.MULTILINE)
 
 def not_returned(exchange: Exchange) -> str:
     """For a cell that saved files in /tmp or ~."""
-    if not exchange.outside:
-        return ""
     more = exchange.outside_count - len(exchange.outside)
     names = listing(exchange.outside) + f" and {more:,} more" * (more > 0)
     return f"Saved outside /workspace, so not returned: {names}. Save results in /workspace."
