@@ -212,7 +212,7 @@ class World:
         )
         # Restarts are forks of a process that has done the imports.
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["kernelpool.server.process", __spec__.name])
+        self._context.set_forkserver_preload(["kernelpool.server.process", "httpx", "pytest"])
 
     def was_calm(self, since, moment):
         return self._calm_until.get(since, time.monotonic()) - moment > self.grace
