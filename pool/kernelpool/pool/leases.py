@@ -28,16 +28,19 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-REMEMBERED = 10_000
 ROOM_CHECK_SECONDS = 0.05
 
 
 class Latest(OrderedDict[str, T]):
     """A mapping that forgets its oldest entries."""
 
+    def __init__(self, most: int = 10_000) -> None:
+        super().__init__()
+        self._most = most
+
     def put(self, key: str, value: T) -> None:
         self[key] = value
-        if len(self) > REMEMBERED:
+        if len(self) > self._most:
             self.popitem(last=False)
 
 
@@ -55,7 +58,7 @@ class Leases:
         self.admission = Admission(slots, settings.max_waiting)
         self.image = image
         self.live: dict[LocalSession, None] = {}  # the ones that hold a slot
-        self.endings: Latest[Closed] = Latest()  # by lease id
+        self.endings: Latest[Closed] = Latest(1000)  # by lease id
         self.total = 0
         self.cells = 0
         # A session that sleeps is here for as long as someone holds it.
