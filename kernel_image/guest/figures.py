@@ -148,7 +148,7 @@ def _lines_and_points(axes: Any) -> Data | None:
     series = list(_series(axes))
     # A box or a violin has upright lines, and its lines are no series.
     has_upright = any(
-        kind == "line" and len(points) > 1 and len({x for x, _ in points}) == 1
+        kind == "line" and len(points) == 2 and points[0][0] == points[1][0]
         for kind, _, points in series
     )
     if not series or has_upright or axes.images or axes.name != "rectilinear":

@@ -45,6 +45,9 @@ TUNNEL_WINDOW = 4
 # What `structured=True` adds to a displayed item.
 TABLE_TYPE = "application/vnd.kernelpool.table+json"
 CHART_TYPE = "application/vnd.kernelpool.chart+json"
+# What a cell of E2B's SDK gets in place of the table.
+E2B_DATA_TYPE = "application/vnd.kernelpool.e2b-data+json"
+E2B_JSON_TYPE = "application/vnd.kernelpool.e2b-value+json"
 
 _HEADER = struct.Struct("!BIII")
 HEADER_SIZE = _HEADER.size

@@ -11,7 +11,7 @@ from . import frames
 from .config import Config
 
 _BUNDLES = ("display_data", "update_display_data", "execute_result")
-_AS_DATA = {frames.TABLE_TYPE, frames.CHART_TYPE}
+_AS_DATA = {frames.TABLE_TYPE, frames.CHART_TYPE, frames.E2B_DATA_TYPE, frames.E2B_JSON_TYPE}
 _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=json_default).encode
 
 

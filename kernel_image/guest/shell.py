@@ -163,10 +163,10 @@ class SandboxKernel(IPythonKernel):
             from . import tools
 
             tools.bind(parent["content"]["kernelpool_tools"])
-        if parent["content"].get("kernelpool_structured"):
+        if forms := parent["content"].get("kernelpool_structured"):
             from . import structured
 
-            with structured.enabled(self.shell):
+            with structured.enabled(self.shell, forms):
                 await super().execute_request(stream, ident, parent)
         else:
             await super().execute_request(stream, ident, parent)

@@ -7,7 +7,7 @@ import datetime
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from IPython.core.formatters import BaseFormatter
@@ -37,36 +37,45 @@ class _Formatter(BaseFormatter):
                 return None
 
 
+def enabled(shell: Any, forms: object) -> contextlib.AbstractContextManager[None]:
+    """`forms` is the request's: True for ours, or "e2b"."""
+    if forms == "e2b":
+        from . import e2b_formats
+
+        return e2b_formats.enabled(shell)
+    return formatting(shell, {TABLE_TYPE: _table, CHART_TYPE: chart})
+
+
 @contextlib.contextmanager
-def enabled(shell: Any) -> Iterator[None]:
+def formatting(shell: Any, extractors: Mapping[str, Callable[[Any], Any]]) -> Iterator[None]:
     formatters = shell.display_formatter.formatters
-    for mime, extract in ((TABLE_TYPE, _table), (CHART_TYPE, _chart)):
+    for mime, extract in extractors.items():
         formatters[mime] = formatter = _Formatter()
         formatter.extract = extract
     try:
         yield
     finally:
-        formatters.pop(TABLE_TYPE, None)
-        formatters.pop(CHART_TYPE, None)
+        for mime in extractors:
+            formatters.pop(mime, None)
 
 
-def _is(value: object, module: str, *names: str) -> bool:
+def is_instance(value: object, module: str, *names: str) -> bool:
     """Like isinstance, but it imports nothing."""
     library = sys.modules.get(module)
     return bool(library) and isinstance(value, tuple(getattr(library, name) for name in names))
 
 
-def _chart(value: Any) -> Data | None:
-    if not _is(value, "matplotlib.figure", "Figure"):
+def chart(value: Any) -> Data | None:
+    if not is_instance(value, "matplotlib.figure", "Figure"):
         return None
     from .figures import data_of
 
-    chart: Data | None = to_json(data_of(value), most=None)
-    return chart
+    found: Data | None = to_json(data_of(value), most=None)
+    return found
 
 
 def _table(value: Any) -> Data | None:
-    if _is(value, "pandas.io.formats.style", "Styler"):
+    if is_instance(value, "pandas.io.formats.style", "Styler"):
         rows, columns = (
             [n for n in range(size) if n not in hidden]
             for size, hidden in zip(
@@ -74,17 +83,17 @@ def _table(value: Any) -> Data | None:
             )
         )
         value = value.data.iloc[rows, columns]
-    elif _is(value, "pandas", "Series"):
+    elif is_instance(value, "pandas", "Series"):
         value = value.to_frame("" if value.name is None else value.name)
-    elif _is(value, "polars", "Series"):
+    elif is_instance(value, "polars", "Series"):
         value = value.to_frame()
 
-    if _is(value, "pandas", "DataFrame"):
+    if is_instance(value, "pandas", "DataFrame"):
         found, index_count = _pandas_columns(value)
-    elif _is(value, "polars", "DataFrame"):
+    elif is_instance(value, "polars", "DataFrame"):
         head, index_count = value.head(MAX_ROWS).get_columns()[:MAX_COLUMNS], 0
         found = [(series.name, series.dtype, series.to_list()) for series in head]
-    elif _is(value, "pyarrow", "Table", "RecordBatch"):
+    elif is_instance(value, "pyarrow", "Table", "RecordBatch"):
         head, index_count = value.slice(0, MAX_ROWS).columns[:MAX_COLUMNS], 0
         named = zip(value.schema.names, head, strict=False)
         found = [(name, array.type, array.to_pylist()) for name, array in named]
@@ -126,10 +135,13 @@ def _rows(columns: list[list[Any]]) -> Iterator[list[Any]]:
 
 
 def to_json(value: Any, most: int | None = MAX_ITEMS, depth: int = 0) -> Any:
-    """What is missing becomes null, and what JSON has no form for becomes text."""
-    if _is(value, "numpy", "datetime64", "timedelta64"):
+    """What is missing becomes null, and what JSON has no form for becomes text.
+
+    With `most` as None, nothing is shortened.
+    """
+    if is_instance(value, "numpy", "datetime64", "timedelta64"):
         return None if value != value else str(value)
-    if _is(value, "numpy", "generic", "ndarray"):
+    if is_instance(value, "numpy", "generic", "ndarray"):
         value = (value[:most] if value.ndim else value).tolist()
     pandas = sys.modules.get("pandas")
     if value is None or (pandas and (value is pandas.NA or value is pandas.NaT)):
@@ -144,4 +156,4 @@ def to_json(value: Any, most: int | None = MAX_ITEMS, depth: int = 0) -> Any:
         return [to_json(item, most, depth + 1) for item in value[:most]]
     if isinstance(value, dict) and depth < 8:
         return {str(k): to_json(v, most, depth + 1) for k, v in list(value.items())[:most]}
-    return messages.clip(str(value), MAX_TEXT)
+    return str(value) if most is None else messages.clip(str(value), MAX_TEXT)
