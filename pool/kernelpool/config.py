@@ -64,10 +64,19 @@ class Settings:
         None, SANDBOX, "PAIRS", "Kubernetes: labels that a node must have."
     )
     pull_secrets: Iterable[str] = _setting((), SANDBOX, "NAMES", "Kubernetes: image pull secrets.")
+    storage_class: str | None = _setting(
+        None, SANDBOX, "NAME?", "Kubernetes: the class of the workspaces on disk."
+    )
     waive: Iterable[str] = _setting(
         (), SANDBOX, "NAMES", "Controls to go without, if the engine cannot apply them."
     )
     backend: str = _setting("auto", ENGINE, "NAME", "auto, docker, podman, oci or kubernetes.")
+    disk_folder: HostPath | None = _setting(
+        None, ENGINE, "PATH?", "Where workspaces on disk go; the cache folder if not set."
+    )
+    disk_reserve: int | str = _setting(
+        "2g", ENGINE, "SIZE", "How much of the host's disk the workspaces leave free."
+    )
     warm: int = _setting(2, LEASES, "INTEGER", "Sandboxes kept ready.")
     max_sessions: int | None = _setting(
         None, LEASES, "INTEGER?", "Leases at once; by memory if not set."
@@ -101,7 +110,7 @@ class Settings:
             raise ValueError(f"on_timeout={self.on_timeout!r} must be 'replace' or 'interrupt'.")
         if not isinstance(self.limits, Limits):
             raise ValueError(f"limits={self.limits!r} must be a Limits, as in Limits(memory='1g').")
-        for name in ("image", "runtime", "backend"):
+        for name in ("image", "runtime", "backend", "storage_class"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, str) and re.fullmatch(r"\S+", value)):
                 raise ValueError(f"{name}={value!r} must be a name, with no spaces.")
@@ -113,10 +122,12 @@ class Settings:
             raise ValueError(f"snapshot={self.snapshot!r} must be 'auto', True or False.")
         if not isinstance(self.checkpoints, bool):
             raise ValueError(f"checkpoints={self.checkpoints!r} must be True or False.")
-        if self.store is not None and not (
-            self.store and isinstance(self.store, str | os.PathLike)
-        ):
-            raise ValueError(f"store={self.store!r} must be the path of a folder.")
+        for name in ("store", "disk_folder"):
+            value = getattr(self, name)
+            if value is not None and not (value and isinstance(value, str | os.PathLike)):
+                raise ValueError(f"{name}={value!r} must be the path of a folder.")
+        if parse_size("disk_reserve", self.disk_reserve) < 0:
+            raise ValueError(f"disk_reserve={self.disk_reserve!r} must be a size such as '2g'.")
         if parse_size("store_size", self.store_size) < 1024:
             raise ValueError(f"store_size={self.store_size!r} must be a size such as '10g'.")
         if self.preload is not None:
@@ -220,7 +231,7 @@ def _check_placement(settings: Settings) -> None:
         and all(isinstance(text, str) for pair in selector.items() for text in pair)
     ):
         raise ValueError(f"node_selector={selector!r} must map labels to their values, as text.")
-    for name in ("namespace", "node_selector", "pull_secrets"):
+    for name in ("namespace", "node_selector", "pull_secrets", "storage_class"):
         if getattr(settings, name) and settings.backend != "kubernetes":
             raise ValueError(f"{name} is only for a cluster. Set backend='kubernetes' too.")
 

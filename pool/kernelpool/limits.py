@@ -66,7 +66,10 @@ def _size(name: str, value: int | str, least: int, most: int) -> int:
 
 @dataclass(frozen=True, init=False)
 class Limits:
-    """What one sandbox may use. Sizes are given as bytes or text, and read back as bytes."""
+    """What one sandbox may use. Sizes are given as bytes or text, and read back as bytes.
+
+    With `disk`, /workspace is on disk and outside `memory`, and `workspace` reads back as its size.
+    """
 
     memory: int
     cpus: float
@@ -77,6 +80,7 @@ class Limits:
     output: int
     rich_output: int
     egress: int
+    disk: int | None
 
     def __init__(
         self,
@@ -90,26 +94,40 @@ class Limits:
         output: int | str = "1m",
         rich_output: int | str = "16m",
         egress: int | str = "1g",
+        disk: int | str | None = None,
     ) -> None:
         memory = _size("memory", memory, 96 * MIB, 2**50)
         workspace = _size("workspace", memory // 4 if workspace is None else workspace, MIB, 2**50)
+        disk = None if disk is None else _size("disk", disk, 16 * MIB, 2**43)
         tmp = _size("tmp", memory // 8 if tmp is None else tmp, MIB, 2**50)
-        if workspace + tmp > memory * 3 // 4:
+        if disk and tmp > memory * 3 // 4:
+            raise ValueError(
+                f"tmp ({format_size(tmp)}) is held in memory, so it must fit in three quarters of "
+                f"it ({format_size(memory)}). Raise memory, or lower tmp."
+            )
+        if not disk and workspace + tmp > memory * 3 // 4:
             raise ValueError(
                 f"workspace ({format_size(workspace)}) and tmp ({format_size(tmp)}) are held in "
                 f"memory, so together they must fit in three quarters of it "
-                f"({format_size(memory)}). Raise memory, or lower them."
+                f"({format_size(memory)}). Raise memory, lower them, or set disk to have the "
+                "workspace on disk."
             )
         values = {
             "memory": memory,
             "cpus": real_number("cpus", cpus, 0.01),
             "pids": whole_number("pids", pids, 16),
             "open_files": whole_number("open_files", open_files, 32),
-            "workspace": workspace,
+            "workspace": disk or workspace,
             "tmp": tmp,
             "output": _size("output", output, 100, 256 * MIB),
             "rich_output": _size("rich_output", rich_output, 0, 256 * MIB),
             "egress": _size("egress", egress, KIB, 2**50),
+            "disk": disk,
         }
         for name, value in values.items():
             object.__setattr__(self, name, value)
+
+
+def max_files(limits: Limits) -> int:
+    """How many files and folders /workspace may hold."""
+    return min(max(limits.disk // 4096, MAX_FILES), 250_000) if limits.disk else MAX_FILES

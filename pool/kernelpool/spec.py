@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from .limits import MAX_FILES, MIB, Limits
 
@@ -24,7 +25,7 @@ WAIVABLE = frozenset(
 
 def shared_memory(limits: Limits) -> int:
     """The size of /dev/shm: a quarter of memory, less where the other folders have been raised."""
-    spare = limits.memory * 5 // 8 - limits.workspace - limits.tmp
+    spare = limits.memory * 5 // 8 - (0 if limits.disk else limits.workspace) - limits.tmp
     return max(min(spare, limits.memory // 4), min(limits.memory // 16, 64 * MIB))
 
 
@@ -39,6 +40,14 @@ class Tmpfs:
 
 
 @dataclass(frozen=True)
+class VolumeMount:
+    """Where a backend finds a workspace on disk. It is owned by UID."""
+
+    kind: Literal["device", "folder", "container", "claim", "node"]
+    source: str
+
+
+@dataclass(frozen=True)
 class Spec:
     command: tuple[str, ...]
     limits: Limits
@@ -48,25 +57,30 @@ class Spec:
     mounts: Mapping[str, str] = field(default_factory=dict)  # checked host folder -> path inside
     waive: frozenset[str] = frozenset()
     packages: bool = False  # whether cells can install any
+    volume: VolumeMount | None = None  # with limits.disk, each start has one
+    disk_folder: str | None = None
+    disk_reserve: int = 0
     # Where in a cluster it runs.
     namespace: str | None = None
     node_selector: Mapping[str, str] = field(default_factory=dict)
+    storage_class: str | None = None
     pull_secrets: tuple[str, ...] = ()
 
     @property
     def tmpfs(self) -> tuple[Tmpfs, ...]:
         # Inodes are charged to the memory limit but not to the size, so they need their own cap.
         inodes = MAX_FILES + 1
+        workspace = Tmpfs(WORKSPACE, self.limits.workspace, inodes, executable=True)
         folders: tuple[Tmpfs, ...] = (
-            Tmpfs(WORKSPACE, self.limits.workspace, inodes, executable=True),
+            *(() if self.volume else (workspace,)),
             Tmpfs("/tmp", self.limits.tmp, inodes, executable=False),
             Tmpfs("/dev/shm", shared_memory(self.limits), 1024, executable=False),
         )
+        room = self.limits.memory * 7 // 8 - sum(folder.size for folder in folders)
         if any(f"{target}/".startswith(f"{WORKSPACE_ALIAS}/") for target in self.mounts.values()):
             # It hides the image's link, through which the mount would land on the workspace.
             folders += (Tmpfs("/mnt", MIB, 1024, executable=False),)
         if not self.packages:
             return folders
-        room = self.limits.memory * 7 // 8 - sum(folder.size for folder in folders[:3])
-        size = min(self.limits.memory // 4, room)
+        size = max(min(self.limits.memory // 4, room), MIB)
         return (*folders, Tmpfs(PACKAGES, size, 3 * inodes, executable=True))

@@ -92,7 +92,7 @@ class FakeBackend:
         await asyncio.sleep(0)
         return Engine("fake", memory=8 * 2**30, cpus=2, remote=False)
 
-    async def start(self, *, full_share=False):
+    async def start(self, *, full_share=False, spec=None):
         self.attempts += 1
         self.starting += 1
         self.most_starting = max(self.most_starting, self.starting)

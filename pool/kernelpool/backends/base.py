@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..errors import BackendError
-from ..spec import Spec
+from ..spec import Spec, VolumeMount
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,24 @@ class Sandbox(Protocol):
         """
 
 
+class Volume(ABC):
+    """One lease's workspace on disk. Its sandboxes have it one after another."""
+
+    mount: VolumeMount
+    hard = False  # its file system enforces the cap; otherwise it is watched
+    usable = True  # a further sandbox could take it over
+    host_is_short = False  # it may not grow now, as the host's disk is down to its reserve
+    #: Set by its sandbox's Kernel, which must then end. The argument is a clause that says why.
+    on_breach: Callable[[str], None] | None = None
+
+    async def prepare_handover(self) -> None:  # noqa: B027
+        """Called when one sandbox has been destroyed, before the next starts. Never raises."""
+
+    @abstractmethod
+    async def remove(self) -> None:
+        """Called once, when its last sandbox has been destroyed. Never raises."""
+
+
 class Backend(Protocol):
     """An engine, bound to one Spec. It is used from one event loop."""
 
@@ -76,6 +95,9 @@ class Backend(Protocol):
         With `full_share` it begins as `promote` would leave it, which saves a call to the engine.
         `spec` gives this one another command, limits or mounts, on an engine with an `image_id`.
         """
+
+    async def create_volume(self, spec: Spec) -> Volume:
+        """An empty workspace of `spec.limits.disk`. Failing or cancelled, it leaves nothing."""
 
     async def sweep(self) -> list[str]:
         """Remove what dead owners left, never a live pool's sandboxes, and return the ids.

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from ..errors import BackendError
 from ..spec import Spec
-from .base import Backend, Engine, Sandbox
+from .base import Backend, Engine, Sandbox, Volume
 from .docker import DockerBackend
 from .docker.endpoint import PODMAN, Endpoint, find_endpoint, find_podman
 from .threads import in_daemon_thread
@@ -49,6 +49,9 @@ class FoundBackend:
 
     async def start(self, *, full_share: bool = False, spec: Spec | None = None) -> Sandbox:
         return await (await self.find()).start(full_share=full_share, spec=spec)
+
+    async def create_volume(self, spec: Spec) -> Volume:
+        return await (await self.find()).create_volume(spec)
 
     async def sweep(self) -> list[str]:
         return await (await self.find()).sweep()

@@ -73,6 +73,13 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def open_unshared(path: str, flags: int) -> _PipeEnd:
+    """A descriptor that a forked child drops, as it does the streams."""
+    with _sockets_lock:
+        _sockets.add(opened := _PipeEnd(os.open(path, flags)))
+    return opened
+
+
 @contextmanager
 def message_sockets() -> Iterator[tuple[socket.socket, socket.socket]]:
     """Our end, which never blocks, and a child process's, which is closed here afterwards."""

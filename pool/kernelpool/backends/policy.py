@@ -36,6 +36,9 @@ def rlimits(spec: Spec, *, gvisor: bool) -> dict[str, int]:
         # /dev/mqueue would be one more place to write.
         "msgqueue": 0,
     }
+    if spec.volume:
+        # No sparse file can claim more than the cap.
+        limits["fsize"] = max(spec.limits.workspace, *(folder.size for folder in spec.tmpfs))
     if gvisor:
         # Only here: on a shared kernel, nproc would count all the sandboxes together.
         limits["nproc"] = spec.limits.pids

@@ -58,6 +58,7 @@ POOL_SETTINGS = [
     Setting("pids", INTEGER, "Processes and threads.", LIMITS),
     Setting("open_files", INTEGER, "Open files of each process.", LIMITS),
     Setting("workspace", SIZE, "Size of /workspace; a quarter of the memory if not set.", LIMITS),
+    Setting("disk", or_none(SIZE), "Put /workspace on disk, with this size.", LIMITS),
     Setting("tmp", SIZE, "Size of /tmp; an eighth of the memory if not set.", LIMITS),
     Setting("output", SIZE, "A cell's text; its head and tail are kept.", LIMITS),
     Setting("rich_output", SIZE, "A cell's images and HTML.", LIMITS),

@@ -65,6 +65,8 @@ def _with_absolute_paths(options: Options) -> Options:
     absolute: Options = {"mounts": {os.path.abspath(host): to for host, to in mounts.items()}}
     if (image := options.get("image")) and image.startswith("."):
         absolute["image"] = os.path.abspath(image)
+    if folder := options.get("disk_folder"):
+        absolute["disk_folder"] = os.path.abspath(folder)
     return options | absolute
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..backends.base import Ending, Sandbox
+from ..backends.base import Ending, Sandbox, Volume
 from ..errors import LimitExceeded
 from ..kernel_image.guest import frames
 from ..kernel_image.guest.frames import Frame, FrameError
@@ -59,6 +59,7 @@ class Kernel:
     def __init__(self, sandbox: Sandbox, limits: Limits) -> None:
         self.id = sandbox.id
         self.limits = limits
+        self.volume: Volume | None = None  # it goes with the sandbox, unless it is taken from here
         self.alive = True  # False comes first; `died` follows once the cause is known
         self.answers = True  # the supervisor does, which may outlive the kernel
         self.on_death: Callable[[Kernel], object] | None = None
@@ -175,6 +176,9 @@ class Kernel:
         self.on_death = None
         self.condemn(Death("closed"))
         await asyncio.wait([self._hang_up(), self._reader])
+        volume, self.volume = self.volume, None
+        if volume:
+            await asyncio.shield(volume.remove())
 
     def _hang_up(self) -> asyncio.Task[Ending]:
         self.alive = self.answers = False

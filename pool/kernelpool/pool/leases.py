@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, TypeVar
 
+from ..backends.base import Volume
 from ..config import Settings
 from ..errors import Closed, PoolBusy, pool_closed
 from ..kernel import Kernel
@@ -173,10 +174,10 @@ class Leases:
         session.expiry.start()
         return session
 
-    async def take(self, urgent: bool = False) -> Kernel:
+    async def take(self, urgent: bool = False, volume: Volume | None = None) -> Kernel:
         seconds = self._settings.start_timeout
         try:
-            return await self._warm.take(seconds, urgent)
+            return await self._warm.take(seconds, urgent, volume)
         except TimeoutError:
             advice = "The host is starting them too slowly: raise warm or start_timeout."
             raise self._busy(f"no sandbox was ready in {seconds:g} s", advice) from None

@@ -13,6 +13,7 @@ from ..backends.base import Engine
 from ..config import Settings, check_options
 from ..errors import BackendError, Closed, check_process, pool_closed
 from ..kernel import COMMAND, Message
+from ..limits import parse_size
 from ..mounts import check_mounts
 from ..records import Stats
 from ..relay import OutputSink
@@ -48,6 +49,11 @@ class LocalPool:
             mounts=check_mounts(settings.mounts or {}),
             waive=frozenset(settings.waive),
             packages=bool(settings.allow_hosts),
+            disk_folder=str(os.path.abspath(settings.disk_folder))
+            if settings.disk_folder
+            else None,
+            disk_reserve=parse_size("disk_reserve", settings.disk_reserve),
+            storage_class=settings.storage_class,
             namespace=settings.namespace,
             node_selector=dict(settings.node_selector or {}),
             pull_secrets=tuple(settings.pull_secrets),
@@ -191,7 +197,7 @@ class LocalPool:
             self._starter = starter = Starter(backend, engine, self.spec, settings)
             await starter.open()
             self._warm = WarmPool(
-                lambda: starter.start(self._warm.needed),
+                lambda volume: starter.start(self._warm.needed, volume),
                 settings.warm,
                 engine.cpus,
                 self._tasks,

@@ -11,6 +11,7 @@ from typing import Any
 
 import tenacity
 
+from ..backends.base import Volume
 from ..errors import BackendError, KernelPoolError, pool_closed
 from ..kernel import Death, Kernel
 from ..tasks import Tasks, log, resolve, settled
@@ -28,7 +29,7 @@ class WarmPool:
 
     def __init__(
         self,
-        start: Callable[[], Coroutine[Any, Any, Kernel]],
+        start: Callable[[Volume | None], Coroutine[Any, Any, Kernel]],
         size: int,
         cpus: int,
         tasks: Tasks,
@@ -62,8 +63,12 @@ class WarmPool:
     def waiting(self) -> int:
         return len(self._waiters)
 
-    async def take(self, seconds: float | None, urgent: bool = False) -> Kernel:
+    async def take(
+        self, seconds: float | None, urgent: bool = False, volume: Volume | None = None
+    ) -> Kernel:
         """Raises TimeoutError if none is ready in time."""
+        if volume:
+            return await self._start_on(volume, seconds)
         waiter: asyncio.Future[Kernel | KernelPoolError] = self._loop.create_future()
         self._waiters.insert(self._urgent if urgent else len(self._waiters), waiter)
         self._urgent += urgent
@@ -82,6 +87,22 @@ class WarmPool:
         if isinstance(outcome := waiter.result(), KernelPoolError):
             raise copy.copy(outcome) from outcome.__cause__  # many callers may get the same one
         return outcome
+
+    async def _start_on(self, volume: Volume, seconds: float | None) -> Kernel:
+        """A running sandbox takes no further mount, so no warm one can serve."""
+        starting = self._tasks.spawn(self._start_with_retries(volume), awaited=True)
+        try:
+            if not await settled(starting, seconds):
+                raise TimeoutError
+        except (asyncio.CancelledError, TimeoutError):
+            starting.cancel()
+            await settled(starting, None)
+            if not starting.cancelled() and not starting.exception():
+                self.started += 1
+                self.retire(starting.result(), "unused")
+            raise
+        self.started += not starting.exception()
+        return starting.result()
 
     async def wait_for(self, count: int) -> None:
         """Until `count` are ready. A start that fails for good meanwhile is raised."""
@@ -146,7 +167,7 @@ class WarmPool:
         resolve(self._changed, None)
         self._changed = self._loop.create_future()
 
-    async def _start_with_retries(self) -> Kernel:
+    async def _start_with_retries(self, volume: Volume | None = None) -> Kernel:
         """One failure fails no waiter. The first sandbox gets no retry: it tests the settings."""
         slow = tenacity.stop_after_attempt(2) & tenacity.stop_after_delay(RETRY_WINDOW)
         retrying = tenacity.AsyncRetrying(
@@ -156,11 +177,11 @@ class WarmPool:
             sleep=asyncio.sleep,
             reraise=True,
         )
-        return await retrying(self._start_once)
+        return await retrying(self._start_once, volume)
 
-    async def _start_once(self) -> Kernel:
+    async def _start_once(self, volume: Volume | None) -> Kernel:
         try:
-            kernel = await self._start()
+            kernel = await self._start(volume)
         except BackendError as error:
             raise self._count_failure(error) from error.__cause__
         except Exception as error:

@@ -50,7 +50,14 @@ class Loss:
     behind: int = 0  # the finished cells whose changes to the variables were not saved
     missing: tuple[tuple[str, str], ...] = ()  # single variables, each with the reason
     files: Literal[
-        "gone", "gone_earlier", "unreachable", "salvaged", "older", "restored", "unrestorable"
+        "gone",
+        "gone_earlier",
+        "unreachable",
+        "salvaged",
+        "handed_over",
+        "older",
+        "restored",
+        "unrestorable",
     ] = "gone"
     report: CopyReport | None = None
     files_error: str = ""
@@ -67,7 +74,7 @@ class Loss:
             return "lost"
         if self.files in ("older", "restored"):
             return "restored"
-        return "kept" if self.files == "salvaged" else "lost"
+        return "kept" if self.files in ("salvaged", "handed_over") else "lost"
 
 
 class PendingLosses(list[Loss]):

@@ -227,6 +227,7 @@ def _files(facts: Loss) -> str:
     return {
         "gone": "so are the files in /workspace",
         "unreachable": "the files in /workspace are gone",
+        "handed_over": "the files in /workspace were kept",
         "older": "the files in /workspace are as they were at the last checkpoint",
         "unrestorable": f"not all files could be put back ({facts.files_error})",
     }.get(facts.files, "")

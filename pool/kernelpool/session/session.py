@@ -30,10 +30,11 @@ from .lifecycle import Lifecycle, State, Trigger
 from .losses import Ended, Loss
 from .recovery.autosave import Autosave
 from .recovery.capture import Capture
+from .recovery.carryover import SandboxSource
 from .recovery.checkpoint import Checkpoint, SavedState, state_of
 from .recovery.persistence import Persistence
 from .recovery.record import SessionRecord, StoredView
-from .recovery.replacement import SandboxSlot, SandboxSource
+from .recovery.replacement import SandboxSlot
 from .recovery.variables import VariablesError
 from .workspace.files import AsyncFiles
 from .workspace.local import LocalWorkspace

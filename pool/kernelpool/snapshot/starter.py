@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from dataclasses import replace
 
-from ..backends.base import Backend, Engine, ImageChanged
+from ..backends.base import Backend, Engine, ImageChanged, Volume
 from ..config import Settings
 from ..errors import BackendError
 from ..kernel import Kernel, launch
@@ -47,15 +48,33 @@ class Starter:
                     "With snapshot='auto' it starts its sandboxes without one."
                 ) from None
 
-    async def start(self, needed: asyncio.Event) -> Kernel:
-        """A kernel that is ready for a lease. Failing or cancelled, this leaves no sandbox."""
-        failure = None
+    async def start(self, needed: asyncio.Event, inherited: Volume | None = None) -> Kernel:
+        """A kernel that is ready for a lease. Failing or cancelled, this leaves no sandbox.
+
+        It owns the volume that is made for it. An `inherited` one stays the caller's.
+        """
+        if inherited:
+            (needed := asyncio.Event()).set()
+            return await self._start(needed, inherited)
+        if not self._spec.limits.disk:
+            return await self._start(needed, None)
+        volume = await self._backend.create_volume(self._spec)
+        try:
+            kernel = await self._start(needed, volume)
+        except BaseException:
+            await asyncio.shield(volume.remove())
+            raise
+        kernel.volume = volume
+        return kernel
+
+    async def _start(self, needed: asyncio.Event, volume: Volume | None) -> Kernel:
+        failure, spec = None, replace(self._spec, volume=volume.mount if volume else None)
         if snapshot := self._snapshot:
             try:
-                return await self._start_copy(snapshot, needed)
+                return await self._start_copy(snapshot, spec, needed)
             except launch.CopyFailed as error:
                 failure = error
-        sandbox = await self._backend.start(full_share=needed.is_set())
+        sandbox = await self._backend.start(full_share=needed.is_set(), spec=spec)
         kernel = await launch.start_kernel(sandbox, self._settings, self._engine.remote, needed)
         if failure and self._snapshot:
             self._failures += 1
@@ -83,8 +102,8 @@ class Starter:
             await in_thread(cache.prune)
             return await making.make(entry, recipe, self._backend, self._spec, self._settings)
 
-    async def _start_copy(self, snapshot: Snapshot, needed: asyncio.Event) -> Kernel:
-        spec = making.copy_spec(self._spec, snapshot.path, self._engine.image_id)
+    async def _start_copy(self, snapshot: Snapshot, spec: Spec, needed: asyncio.Event) -> Kernel:
+        spec = making.copy_spec(spec, snapshot.path, self._engine.image_id)
         try:
             if not snapshot.is_intact():
                 raise BackendError(f"{snapshot.path} was removed or changed")

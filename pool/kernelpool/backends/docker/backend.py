@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import platform
 import re
 import secrets
 from collections.abc import Callable, Coroutine
@@ -10,10 +11,12 @@ from typing import Any, TypeVar
 
 from ...errors import BackendError
 from ...spec import Spec
+from ...tasks import in_thread
 from .. import policy
-from ..base import Engine, Sandbox
+from ..base import Engine, Sandbox, Volume
 from ..profiles import APPARMOR_NAME
 from ..threads import in_daemon_thread
+from ..volumes import loop
 from . import podman, restrictions
 from .api import CALL_SECONDS, Api, EngineError, EngineLost
 from .container import Container, remove
@@ -78,6 +81,18 @@ class DockerBackend:
             return await self._launch(spec, full_share)
         except EngineError as refusal:
             raise self._explain(refusal, spec) from None
+
+    async def create_volume(self, spec: Spec) -> Volume:
+        if await self._shares_devices() and await in_thread(loop.available):
+            return await loop.LoopVolume.create(spec)
+        raise BackendError("Here limits.disk needs root and loop devices.")
+
+    async def _shares_devices(self) -> bool:
+        """Whether the daemon would mount this machine's loop device, and see our uids on it."""
+        host, endpoint = self._host, await self.reach()
+        is_here = not endpoint.remote and host.machine == (platform.node(), platform.release())
+        # Podman's API takes no options for a volume that has no name.
+        return is_here and host.user_namespace == "none" and not host.podman
 
     async def sweep(self) -> list[str]:
         api, _ = await self._connect()

@@ -23,6 +23,7 @@ class Host:
     cpu_shares: bool
     lacks: frozenset[str]  # restrictions, by the names that `waive` takes
     podman: bool = False
+    machine: tuple[str, str] = ("", "")  # its name, and its kernel's release
 
     @classmethod
     def from_info(cls, info: Mapping[str, Any], runtime: str | None) -> Host:
@@ -66,4 +67,5 @@ class Host:
             apparmor="apparmor" in security and not gvisor,
             cpu_shares=bool(cgroups and info.get("CPUShares")),
             lacks=frozenset(restriction for restriction, applied in applies.items() if not applied),
+            machine=(str(info.get("Name")), str(info.get("KernelVersion"))),
         )

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ...spec import LABEL, UID, WORKSPACE, Spec
+from ...spec import LABEL, UID, WORKSPACE, Spec, VolumeMount
 from .. import policy
 from ..profiles import APPARMOR_NAME, seccomp_profile
+from ..volumes.loop import MOUNT_OPTIONS
 from .host import Host
 from .images import PinnedImage
 
@@ -57,6 +58,9 @@ def container_config(
         security.append(f"seccomp={seccomp_profile()}")
     if apparmor:
         security.append(f"apparmor={APPARMOR_NAME}")
+    mounts = [_bind(source, target) for source, target in spec.mounts.items()]
+    if spec.volume and spec.volume.kind == "device":
+        mounts.append(_on_device(spec.volume))
     return {
         "Image": image.id,
         # With an entrypoint given, the daemon leaves the image's own command out too.
@@ -87,7 +91,7 @@ def container_config(
             "SecurityOpt": security,
             "ReadonlyRootfs": True,
             "Tmpfs": _tmpfs(spec, host, image),
-            "Mounts": [_bind(source, target) for source, target in spec.mounts.items()],
+            "Mounts": mounts,
             **_resources(spec, host),
         },
     }
@@ -113,11 +117,22 @@ def _resources(spec: Spec, host: Host) -> dict[str, Any]:
 
 def _tmpfs(spec: Spec, host: Host, image: PinnedImage) -> dict[str, str]:
     # Each VOLUME of an image would be a writable folder on the host's disk, with no cap.
-    masked = image.volumes - set(spec.mounts.values())
+    masked = image.volumes - {WORKSPACE, *spec.mounts.values()}
     masks = dict.fromkeys(sorted(masked), "ro,noexec,nosuid,nodev,size=4096")
     return masks | {
         folder.path: ",".join(policy.tmpfs_options(folder, gvisor=host.gvisor))
         for folder in spec.tmpfs
+    }
+
+
+def _on_device(volume: VolumeMount) -> dict[str, Any]:
+    """It has no name, so the daemon unmounts and forgets it with the container."""
+    options = {"type": "ext4", "device": volume.source, "o": f"nosuid,nodev,{MOUNT_OPTIONS}"}
+    driver = {"Name": "local", "Options": options}
+    return {
+        "Type": "volume",
+        "Target": WORKSPACE,
+        "VolumeOptions": {"NoCopy": True, "DriverConfig": driver},
     }
 
 

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from ...errors import BackendError
 from ...spec import LABEL, Spec
 from ...tasks import Tasks, log
-from ..base import Engine, Sandbox
+from ..base import Engine, Sandbox, Volume
 from . import restrictions
 from .api import Api
 from .credentials import load_credentials
@@ -81,6 +81,9 @@ class KubernetesBackend:
             await self._remove(pod)
             raise
         return pod
+
+    async def create_volume(self, spec: Spec) -> Volume:
+        raise BackendError("Here limits.disk needs root and loop devices.")
 
     async def sweep(self) -> list[str]:
         """The cluster does this too, a minute after an owner's death, by way of the OwnerJob."""

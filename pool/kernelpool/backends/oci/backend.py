@@ -10,9 +10,10 @@ from ...errors import BackendError
 from ...spec import Spec
 from ...tasks import Tasks, in_thread
 from .. import policy
-from ..base import Engine, Sandbox
+from ..base import Engine, Sandbox, Volume
 from ..profiles import APPARMOR_NAME
 from ..threads import in_daemon_thread
+from ..volumes import loop
 from . import plans, state
 from .cgroups import RESTRICTIONS
 from .fork_server import ForkServer
@@ -69,6 +70,11 @@ class OciBackend:
             return await self._launch(spec, full_share)
         except RuntimeFailed as failure:
             raise self._explain(failure) from None
+
+    async def create_volume(self, spec: Spec) -> Volume:
+        if await in_thread(loop.available):
+            return await loop.LoopVolume.create(spec)
+        raise BackendError("Here limits.disk needs root and loop devices.")
 
     async def sweep(self) -> list[str]:
         names = await in_thread(lambda: sorted(state.folder().glob(f"{state.PREFIX}*")))

@@ -12,6 +12,7 @@ from typing import Any
 from ...spec import LABEL, UID, WORKSPACE, Spec
 from .. import policy
 from ..profiles import APPARMOR_NAME, seccomp_profile
+from ..volumes.loop import MOUNT_OPTIONS
 from . import state
 from .host import Host
 from .roots import Root, bind
@@ -35,6 +36,11 @@ def for_sandbox(name: str, spec: Spec, host: Host, root: Root, *, apparmor: bool
     gvisor = host.runtime.gvisor
     plan = _plan(name, host, root, spec.command, UID, capabilities=[])
     config = plan["config"]
+    if volume := spec.volume:
+        source = volume.source
+        if volume.kind == "device":
+            plan["device"], source = [source, MOUNT_OPTIONS], f"{plan['folder']}/workspace"
+        config["mounts"].append(bind(source, WORKSPACE, "rw"))
     config["mounts"] += [
         *(
             _mount("tmpfs", folder.path, *policy.tmpfs_options(folder, gvisor=gvisor))

@@ -11,9 +11,9 @@ from typing import Any
 Mount = dict[str, Any]
 
 
-def bind(source: str, target: str) -> Mount:
+def bind(source: str, target: str, access: str = "ro") -> Mount:
     # Not "rbind": mounts beneath the folder would come along writable.
-    options = ["bind", "ro", "nosuid", "nodev", "rprivate"]
+    options = ["bind", access, "nosuid", "nodev", "rprivate"]
     return {"type": "bind", "source": source, "destination": target, "options": options}
 
 

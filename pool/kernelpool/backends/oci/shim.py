@@ -43,7 +43,9 @@ _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _MNT_DETACH = 2
 _MS_NOSUID_NODEV = ctypes.c_ulong(2 | 4)
-_libc = ctypes.CDLL(None)
+_MS_REC_SLAVE = ctypes.c_ulong(0x4000 | 0x80000)
+_CLONE_NEWNS = 0x20000
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def fork_shims() -> None:
@@ -122,6 +124,8 @@ class Shim:
             # Held until we exit, however we exit. A sweep leaves a locked folder alone.
             fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
             os.mkdir(f"{folder}/root")
+            if device := plan.pop("device", None):
+                _mount_privately(f"{folder}/workspace", *device)
             if plan.pop("exec_root", False) and os.statvfs(folder).f_flag & os.ST_NOEXEC:
                 # If it fails, so does the runtime.
                 root = os.fsencode(f"{folder}/root")
@@ -178,7 +182,7 @@ class Shim:
             self._wait(lambda: False, 0.02)
         if gone:  # else the folder stays, for a sweep to try again
             # Newer versions of gVisor keep a network namespace mounted at the second.
-            for mounted in ("root", "state/null-netns"):
+            for mounted in ("root", "state/null-netns", "workspace"):
                 _libc.umount2(os.fsencode(f"{self._plan['folder']}/{mounted}"), _MNT_DETACH)
             _remove_folder(self._plan["folder"])
         self._release_parent_cgroups()
@@ -303,6 +307,19 @@ def _send(pipe: int, message: dict[str, object]) -> bool:
     except OSError:
         return False
     return True
+
+
+def _mount_privately(path: str, device: str, options: str) -> None:
+    """Only this shim and its runtime see the mount, so it cannot outlast them."""
+    os.mkdir(path)
+    if (
+        _libc.unshare(_CLONE_NEWNS)
+        or _libc.mount(None, b"/", None, _MS_REC_SLAVE, None)
+        or _libc.mount(
+            device.encode(), os.fsencode(path), b"ext4", _MS_NOSUID_NODEV, options.encode()
+        )
+    ):
+        raise OSError(f"cannot mount {device}: {os.strerror(ctypes.get_errno())}")
 
 
 def _remove_cgroup(path: str) -> bool:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from ...config import Settings
 from ...errors import BackendError, pool_closed
 from ...kernel import Kernel, Message
-from ...kernel.transfer import SandboxEnded, Transfer
+from ...kernel.transfer import SandboxEnded
 from ...tasks import Tasks, log, settled
 from ...text import one_line
 from ..host_tools import ToolDispatcher
@@ -18,22 +18,13 @@ from ..lifecycle import Lifecycle, State, Trigger
 from ..losses import Loss, NotSaved, PendingLosses, Stopped
 from ..workspace.host_copy import WorkspaceCopy
 from . import variables
+from .carryover import Carryover, SandboxSource
 from .checkpoint import SavedState
 from .state import RecoveryState
 from .variables import VariablesError
 
 _ATTEMPTS = 4
 _EXTERNAL_DEATHS = ("vanished", "engine", "evicted")  # these say nothing against a checkpoint
-
-
-class SandboxSource(Protocol):
-    """Where a session gets sandboxes, and gives them up."""
-
-    async def take(self, urgent: bool = False) -> Kernel:
-        """A kernel that has served nobody. A replacement is urgent: it goes before new leases."""
-
-    def retire(self, kernel: Kernel, reason: str) -> None:
-        """Destroy it, in the background."""
 
 
 class SandboxSlot:
@@ -55,6 +46,7 @@ class SandboxSlot:
         self._settings = settings
         self._source = source
         self._tasks = tasks
+        self._carryover = Carryover(settings, source, tasks)
         self._loss = Loss()  # the latest, which a restore brings up to date
         self._salvaging: asyncio.Task[None] | None = None
         self._replacing: asyncio.Task[None] | None = None
@@ -63,6 +55,11 @@ class SandboxSlot:
     @property
     def is_live(self) -> bool:
         return bool(self.kernel and self.kernel.alive)
+
+    @property
+    def holds_volume(self) -> bool:
+        """Its files wait on a volume, so `live` starts a sandbox even while the pool is closing."""
+        return self._carryover.holds_volume
 
     @property
     def is_busy(self) -> bool:
@@ -126,10 +123,12 @@ class SandboxSlot:
         death, recovery = await kernel.stop(), self.recovery
         if not stop or death.cause not in ("stopped", "unresponsive"):
             stop, reason = None, "oom" if death.cause in ("oom", "host_oom") else "crashed"
-        earlier = recovery.report  # what the last checkpoint lacks, if the files come from that
-        report = await recovery.salvage(kernel) if self.recovers else None
-        self._loss = loss = Loss(stop or death, report=report or earlier, scratch=self.scratch)
-        loss.files = "salvaged" if report else "older" if recovery.files.count else "unreachable"
+        # The report is of what the last checkpoint lacks, in case the files come from that.
+        loss = Loss(stop or death, report=recovery.report, scratch=self.scratch)
+        loss.files = "older" if recovery.files.count else "unreachable"
+        if self.recovers:
+            await self._carryover.collect(kernel, recovery, loss)
+        self._loss = loss
         if recovery.behind and not recovery.variables:
             loss.variables, loss.failure = "unsaved", recovery.failure
         self.losses.add(loss)
@@ -139,7 +138,7 @@ class SandboxSlot:
     def replacement(self) -> asyncio.Task[None]:
         """The task that gets the next sandbox, started if it is not running."""
         self.lifecycle.check_open()
-        if self.draining:
+        if self.draining and not self.holds_volume:
             raise pool_closed()
         if not self._replacing or self._replacing.done():
             self._replacing = self._tasks.spawn(self._replace(), awaited=True)
@@ -164,7 +163,7 @@ class SandboxSlot:
         if self.kernel:
             await settled(self.salvage(), None)
         for _ in range(_ATTEMPTS):
-            kernel = await self._source.take(urgent=True)
+            kernel = await self._carryover.next_sandbox()
             try:
                 await self._restore(kernel)
             except (SandboxEnded, TimeoutError, VariablesError):
@@ -175,13 +174,18 @@ class SandboxSlot:
             else:
                 if not self._settings.checkpoints:
                     self.recovery = RecoveryState(self._settings, self._tasks)
-                return self.attach(kernel)
+                took_over = self._carryover.complete(kernel)
+                self.attach(kernel)
+                if took_over:
+                    self.on_salvage()  # only now can the files be saved
+                return
         raise BackendError("Each new sandbox died before it could be used. Check `setup`.")
 
     async def _restore(self, kernel: Kernel) -> None:
         recovery, loss = self.recovery, self._loss
         try:
-            await recovery.files.restore(Transfer(kernel, self._settings.control_timeout))
+            if await self._carryover.restore(kernel, recovery, loss):
+                self.losses.add(loss)
         except (SandboxEnded, TimeoutError):
             raise
         except OSError as error:  # a smaller workspace, or they collide with what `setup` wrote
@@ -216,6 +220,7 @@ class SandboxSlot:
             if task:
                 task.cancel()
         self._replacing = self._salvaging = None
+        self._carryover.drop()
         self._loss = Loss()
         self.losses.clear()
         self.notes.clear()

@@ -1,0 +1,1 @@
+"""Workspaces on disk, each of which outlives the sandboxes that use it."""
