@@ -163,7 +163,7 @@ def service() -> Iterator[Run]:
         return [sys.executable, "-m", "kernelpool", "serve", f"--port={port}", "--warm=0"]
 
     with (
-        _server(command, "/healthz", KERNELPOOL_TOKEN=token) as port,
+        _server(command, "/readyz", KERNELPOOL_TOKEN=token) as port,
         kernelpool.connect(f"http://127.0.0.1:{port}", token=token) as pool,
     ):
         yield checked(pool.lease("bench"))

@@ -11,6 +11,7 @@ LEASE_HEADER = "Kernelpool-Lease"
 SANDBOX_HEADER = "Kernelpool-Sandbox"
 EVENTS = "text/event-stream"
 BYTES = "application/octet-stream"
+HASH_PREFIX = "sha256:"  # of a token in the settings that is given as its hash
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 
 
@@ -29,10 +30,11 @@ def from_segment(text: str) -> str:
     return unquote_to_bytes(text.encode("latin-1")).decode(errors="surrogateescape")
 
 
-def url_of(host: str, port: int) -> str:
+def url_of(host: str, port: int, *, tls: bool = False) -> str:
     """Where this machine reaches a service that listens on `host`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return f"{'https' if tls else 'http'}://{address}"
 
 
 def socket_options() -> list[tuple[int, int, int]]:

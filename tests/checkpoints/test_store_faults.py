@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from kernelpool import AsyncPool, BackendError, Closed, Limits, PoolBusy
-from kernelpool.server.tenant import tenant_id
+from kernelpool.server.tenant_settings import tenant_id
 from kernelpool.store import record
 from kernelpool.store.folder import Claim
 from support import containers

@@ -222,7 +222,7 @@ class World:
             self._calm_until[self.calm_since], self.calm_since = time.monotonic(), None
 
     def holds(self, key, number):
-        from kernelpool.server.tenant import tenant_id
+        from kernelpool.server.tenant_settings import tenant_id
 
         self._tenant = getattr(self, "_tenant", None) or tenant_id(TOKEN)
         home = self.disk.path / hashlib.sha256(f"{self._tenant}/{key}".encode()).hexdigest()
@@ -250,7 +250,7 @@ class World:
     def _answers(self):
         assert self.service.is_alive(), self.log.read_text()[-3000:]
         with contextlib.suppress(httpx.TransportError):
-            return self.http.get("/healthz").is_success
+            return self.http.get("/readyz").is_success
 
     def stop(self, gently=False):
         self.disturb()

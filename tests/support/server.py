@@ -22,9 +22,11 @@ OTHER_TOKEN = "second-token-of-the-tests"
 class Server:
     """`with Server(**pool_options) as server:`; `server.http` is a client that has TOKEN."""
 
-    def __init__(self, tokens=(TOKEN, OTHER_TOKEN), server_names=(), port=0, **pool_options):
-        self.service = Service(LocalPool(**pool_options), tokens, server_names)
-        self.token = self.service.made_token or tokens[0]
+    def __init__(
+        self, tokens=(TOKEN, OTHER_TOKEN), server_names=(), port=0, tenants=None, **pool_options
+    ):
+        self.service = Service(LocalPool(**pool_options), tokens, server_names, tenants)
+        self.token = self.service.made_token or next(iter(tokens), None)
         self._listener = listen("127.0.0.1", port)
         self.port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"

@@ -158,8 +158,8 @@ def _route_facts(document):
 def _service_facts(service):
     api = v1.api_of(service)
     yield from _route_facts(api.openapi())
-    # No schema lists these two. The guard answers the first, which tests/server checks.
-    yield from (f"GET {path}: route" for path in ("/healthz", api.openapi_url))
+    # No schema lists these. The guard answers the first two, which tests/server checks.
+    yield from (f"GET {path}: route" for path in ("/healthz", "/readyz", api.openapi_url))
     for frontend in (make(service) for make in FRONTENDS):
         yield from (f"served: {path}" for path in frontend.paths)
         if isinstance(frontend.app, FastAPI):

@@ -11,10 +11,10 @@ import typer
 from ..config import ENGINE, LEASES, LIMITS, SANDBOX, STORE
 from ..limits import MIB
 from ..text import one_line
-from ..wire import url_of
+from ..wire import HASH_PREFIX, url_of
 from . import parsers
 from .errors import needs_extra
-from .serve import HOST, PORT, TOKENS
+from .serve import HOST, PORT, TENANTS, TLS_CERT, TOKENS
 from .settings import CommandSettings, Setting, takes_settings
 
 _OWN = [
@@ -22,6 +22,9 @@ _OWN = [
     HOST,
     PORT,
     Setting("token", TOKENS, "Whose sessions to list. Repeatable."),
+    TENANTS,
+    TLS_CERT,
+    Setting("ca", parsers.PATH, "The certificates to trust, in place of the usual ones."),
 ]
 
 
@@ -32,10 +35,12 @@ def ps(
     asleep: Annotated[bool, typer.Option("--asleep", help="List those in the store too.")] = False,
 ) -> None:
     """List the sessions of a running `kernelpool serve`."""
-    if not settings["token"]:
+    if not (tokens := settings["token"] or _tokens_of(settings["tenants"] or {})):
         raise ValueError("Give the service's token, with --token or in KERNELPOOL_TOKEN.")
-    url = settings["url"] or url_of(settings["host"], settings["port"])
-    stats, sessions = asyncio.run(_fetch(url, settings["token"], asleep))
+    url = settings["url"] or url_of(
+        settings["host"], settings["port"], tls=bool(settings["tls_cert"])
+    )
+    stats, sessions = asyncio.run(_fetch(url, tokens, settings["ca"], asleep))
     if as_json:
         print(json.dumps({"stats": stats, "sessions": sessions}))
         return
@@ -46,15 +51,24 @@ def ps(
     print(one_line(summary.format(**stats)))
 
 
+def _tokens_of(tenants: dict[str, dict[str, Any]]) -> list[str]:
+    """One of each tenant that has any which is not a hash."""
+    usable = (
+        [token for token in table.get("tokens", ()) if not str(token).startswith(HASH_PREFIX)]
+        for table in tenants.values()
+    )
+    return [tokens[0] for tokens in usable if tokens]
+
+
 async def _fetch(
-    url: str, tokens: list[str], asleep: bool
+    url: str, tokens: list[str], ca: str | None, asleep: bool
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     with needs_extra("server"):
         from ..remote.pool import ServicePool
 
     sessions = []
     for token in dict.fromkeys(tokens):
-        pool = ServicePool(url, token)
+        pool = ServicePool(url, token, ca)
         try:
             stats = vars(await pool.stats())
             found = await pool.http.ask("GET", f"/sessions?memory=true&asleep={asleep}")

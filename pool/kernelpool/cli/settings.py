@@ -76,6 +76,8 @@ class CommandSettings:
 
     pool: Options
     _own: dict[str, Any]
+    file: Path | None
+    reread: Callable[[], CommandSettings]  # with what the file holds by then
 
     def __getitem__(self, name: str) -> Any:
         return self._own[name]
@@ -96,9 +98,13 @@ def takes_settings(
         @functools.wraps(command)
         def with_settings(config: Path | None = None, **arguments: Any) -> None:
             flags = {s.name: arguments.pop(f"setting_{s.name}", None) for s in taken}
-            given = sources.gather({s.name: s.parser for s in taken}, _known, config, flags)
-            mine = {setting.name: given.pop(setting.name, setting.default) for setting in own}
-            command(settings=CommandSettings(_pool_options(base | given), mine), **arguments)
+
+            def read() -> CommandSettings:
+                given = sources.gather({s.name: s.parser for s in taken}, _known, config, flags)
+                mine = {setting.name: given.pop(setting.name, setting.default) for setting in own}
+                return CommandSettings(_pool_options(base | given), mine, config, read)
+
+            command(settings=read(), **arguments)
 
         config = typer.Option("--config", metavar="FILE", help="A TOML file of settings.")
         added = [_parameter("config", Annotated[Path | None, config])]

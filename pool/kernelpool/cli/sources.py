@@ -66,7 +66,7 @@ def _from_file(file: Path, known: Collection[str]) -> Iterator[_Given]:
             raise ValueError(f"{file}: {name} is set twice, once under [limits]. Remove one.")
         # TOML gives every line after [env] to that table, so a limit there would not apply.
         for key, inner in value.items() if isinstance(value, dict) else ():
-            if key in known and not str(inner).startswith("/"):
+            if key in known and not (isinstance(inner, dict) or str(inner).startswith("/")):
                 raise ValueError(f"{file}: {key} is under [{name}]. Move it above that line.")
         yield _Given(name, value, f"{file}: {name}", file.absolute().parent)
 

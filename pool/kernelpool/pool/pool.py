@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..arguments import CellArguments
 from ..backends import create_backend
@@ -28,6 +28,9 @@ from .events import Observers
 from .leases import Leases
 from .tool_description import describe
 from .warm_pool import WarmPool
+
+if TYPE_CHECKING:
+    from ..store import Store
 
 
 class LocalPool:
@@ -61,6 +64,7 @@ class LocalPool:
         self._backend = create_backend(settings.backend)
         self._tasks = Tasks()
         self.observers = Observers()
+        self.store: Store | None = None
         self._inventory: dict[str, Any] = {}
         self._describing = asyncio.Lock()
         self._opening: asyncio.Task[None] | None = None
@@ -189,7 +193,7 @@ class LocalPool:
         if settings.store:
             from ..store import Store  # it needs POSIX, and the HTTP client does not
 
-            store = Store(settings, self._tasks)
+            self.store = store = Store(settings, self._tasks)
         try:
             if store:
                 await store.open()

@@ -8,29 +8,35 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from ..config import HostPath
 from ..errors import install_command
 
 if TYPE_CHECKING:
     from .client import AsyncRemotePool, RemotePool
 
 
-def connect(url: str | None = None, *, token: str | None = None) -> RemotePool:
+def connect(
+    url: str | None = None, *, token: str | None = None, ca: HostPath | None = None
+) -> RemotePool:
     """A service's pool, with the `lease`, `get`, `sessions`, `run` and Session of a local one.
 
-    `url` and `token` default to KERNELPOOL_URL and KERNELPOOL_TOKEN.
+    `ca` is a PEM file of the certificates to trust, in place of the usual ones. The arguments
+    default to KERNELPOOL_URL, KERNELPOOL_TOKEN and KERNELPOOL_CA.
     """
     _check_extra()
     from .client import RemotePool
 
-    return RemotePool(url, token=token)
+    return RemotePool(url, token=token, ca=ca)
 
 
-def connect_async(url: str | None = None, *, token: str | None = None) -> AsyncRemotePool:
+def connect_async(
+    url: str | None = None, *, token: str | None = None, ca: HostPath | None = None
+) -> AsyncRemotePool:
     """As `connect`, for asyncio. The pool connects when it is awaited, entered or first used."""
     _check_extra()
     from .client import AsyncRemotePool
 
-    return AsyncRemotePool(url, token=token)
+    return AsyncRemotePool(url, token=token, ca=ca)
 
 
 def _check_extra() -> None:

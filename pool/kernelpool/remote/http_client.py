@@ -6,11 +6,13 @@ import contextlib
 import json
 import os
 import re
+import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from typing import Any
 
 import httpx
 
+from ..config import HostPath
 from ..errors import BackendError, check_process, pool_closed
 from ..wire import BYTES, DEFAULT_HOST, DEFAULT_PORT, EVENTS, socket_options, to_json, url_of
 from .replies import error_of
@@ -19,18 +21,19 @@ CONNECT_SECONDS = 10
 
 
 class HttpClient:
-    def __init__(self, url: str | None, token: str | None) -> None:
+    def __init__(self, url: str | None, token: str | None, ca: HostPath | None) -> None:
         self.url = _check_url(
             os.environ.get("KERNELPOOL_URL") or url_of(DEFAULT_HOST, DEFAULT_PORT)
             if url is None
             else url
         )
         self.closed = False
+        self._has_answered = False
         self.pid = os.getpid()
         self._authorization = f"Bearer {_check_token(token)}"
         # The bare transport: no proxy from the environment, and no redirect, gets the token.
         self._transport = httpx.AsyncHTTPTransport(
-            verify=self.url.startswith("https"),  # loading the certificates takes a while
+            verify=_trusted(self.url, ca),
             limits=httpx.Limits(max_connections=None, keepalive_expiry=30),
             socket_options=socket_options(),
         )
@@ -63,15 +66,13 @@ class HttpClient:
         self.check_open()
         try:
             reply = await self._transport.handle_async_request(request)
+            self._has_answered = True
             async with contextlib.aclosing(reply):
                 if reply.status_code >= 300:
                     raise self._error(reply.status_code, await reply.aread())
                 yield reply
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise BackendError(
-                f"No service answers at {self.url} ({str(error) or 'timed out'}). "
-                "Start `kernelpool serve`, or check the URL."
-            ) from error
+            raise self._unreachable(error) from error
         except httpx.RequestError as error:
             self.check_open()
             raise self.broken() from error
@@ -103,10 +104,35 @@ class HttpClient:
         except (ValueError, RecursionError):
             raise self.not_kernelpool() from None
 
+    def _unreachable(self, error: Exception) -> BackendError:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, ssl.SSLError):
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return BackendError(
+                f"The TLS certificate of {self.url} is not trusted: "
+                f"{cause.verify_message.rstrip('.')}. Use a name that it was issued for, and give "
+                "its issuer's certificate as ca=, --ca or KERNELPOOL_CA."
+            )
+        if cause:
+            return BackendError(
+                f"The TLS handshake with {self.url} failed ({error}). "
+                "If the service has no tls_cert, use http://."
+            )
+        return BackendError(
+            f"No service answers at {self.url} ({str(error) or 'timed out'}). "
+            "Start `kernelpool serve`, or check the URL."
+        )
+
     def not_kernelpool(self) -> BackendError:
         return BackendError(f"What answers at {self.url} is not kernelpool. Check the URL.")
 
     def broken(self) -> BackendError:
+        if not self._has_answered and self.url.startswith("http:"):
+            return BackendError(
+                f"{self.url} closed the connection with no reply. If the service has TLS, use "
+                "https://. Otherwise check the service and its log."
+            )
         return BackendError(
             f"The connection to {self.url} broke, so the call may or may not have been done. "
             "Check the service and its log."
@@ -145,6 +171,21 @@ def _check_url(url: object) -> str:
             return str(parts).rstrip("/").removesuffix("/v1")
     # It is not repeated here: it may hold a token.
     raise ValueError("The URL must be like http://127.0.0.1:8000, with the token given apart.")
+
+
+def _trusted(url: str, ca: HostPath | None) -> ssl.SSLContext | bool:
+    if not url.startswith("https:"):
+        if ca is not None:
+            raise ValueError(f"ca is given, but {url} has no TLS. Use https://.")
+        return False  # loading the certificates takes a while
+    if not (ca := ca or os.environ.get("KERNELPOOL_CA")):
+        return True
+    try:
+        return ssl.create_default_context(cafile=os.path.expanduser(ca))
+    except OSError as error:
+        raise ValueError(
+            f"ca: {ca} must be a PEM file of certificates: {error.strerror}."
+        ) from None
 
 
 def _check_token(token: str | None) -> str:

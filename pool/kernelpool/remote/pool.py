@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..arguments import CellArguments
+from ..config import HostPath
 from ..limits import Limits
 from ..records import Stats
 from ..relay import OutputSink
@@ -34,8 +35,8 @@ NO_TOOLS = (
 class ServicePool:
     _limits: Limits
 
-    def __init__(self, url: str | None, token: str | None) -> None:
-        self.http = HttpClient(url, token)
+    def __init__(self, url: str | None, token: str | None, ca: HostPath | None) -> None:
+        self.http = HttpClient(url, token, ca)
         self._is_open = False
         self._handles: weakref.WeakValueDictionary[str, RemoteSession]
         self._handles = weakref.WeakValueDictionary()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import functools
 import ipaddress
 import logging
@@ -13,10 +15,13 @@ import anyio
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..errors import KernelPoolError
 from ..limits import format_size
+from ..tasks import settled
 from ..text import one_line
+from . import request_id
 from .frontend import TENANT, Frontend
-from .problems import RETRY_LATER, Json, Problem
+from .problems import RETRY_LATER, Json, Problem, problem_of
 from .service import Service
 from .tenant import Tenant
 
@@ -25,6 +30,7 @@ log = logging.getLogger("kernelpool.server")
 BODY_GAP_SECONDS = 60.0  # seconds between two pieces of a body
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d{1,5})?", re.A)
+_REPLY_HEADS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 # Whatever a frontend sends, no browser sniffs it, keeps it, frames it, or runs it as a page.
 _SAFE_HEADERS = (
     (b"x-content-type-options", b"nosniff"),
@@ -46,22 +52,23 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.monotonic(), 0
+        added = (*_SAFE_HEADERS, (request_id.HEADER, request_id.begin(scope)))
 
         async def send_safely(message: Message) -> None:
             nonlocal status
-            if message["type"] == "http.response.start":
-                status, headers = message["status"], list(message.get("headers", ()))
+            if message["type"] in _REPLY_HEADS:
+                status, headers = message.get("status", 101), list(message.get("headers", ()))
                 given = {name for name, _ in headers}
-                message["headers"] = headers + [h for h in _SAFE_HEADERS if h[0] not in given]
+                message["headers"] = headers + [h for h in added if h[0] not in given]
             await send(message)
 
         frontend = self._frontend_for(scope["path"])
         try:
-            app = self._admit(scope, frontend)
+            app = await self._admit(scope, frontend)
             if scope["type"] == "http":
                 receive = _bounded(scope, receive, frontend.max_body(scope))
-        except Problem as problem:
-            app, status = frontend.render(problem), problem.status_code
+        except (Problem, KernelPoolError) as error:
+            app = frontend.render(problem_of(error))
         try:
             await app(scope, receive, send_safely)
         except Problem as problem:  # from `receive`, in an app that has no handler for it
@@ -76,17 +83,52 @@ class Guard:
                 return frontend
         return self.frontends[0]
 
-    def _admit(self, scope: Scope, frontend: Frontend) -> ASGIApp:
+    async def _admit(self, scope: Scope, frontend: Frontend) -> ASGIApp:
         headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
         self._check_site(headers.get(b"host", "").lower(), headers.get(b"origin"))
-        is_probe = scope["path"] == "/healthz" and scope["type"] == "http"
-        if not is_probe:
-            scope[TENANT] = self._authenticate(scope, headers, frontend)
+        if scope["path"] in ("/healthz", "/readyz") and scope["type"] == "http":
+            self._check_not_stopping()
+            if scope["path"] == "/readyz":
+                self._check_ready()
+            return Json({"status": "ok"})
+        scope[TENANT], token = await self._authenticate(scope, headers, frontend)
+        await self._service.started.wait()
+        self._check_not_stopping()
+        if token and scope["type"] == "websocket":
+            return functools.partial(self._until_revoked, frontend.app, token)
+        return frontend.app
+
+    def _check_not_stopping(self) -> None:
         if self._service.draining:
             raise Problem(
                 503, "The service is stopping.", "closed", RETRY_LATER, reason="pool_closed"
             )
-        return Json({"status": "ok"}) if is_probe else frontend.app
+
+    def _check_ready(self) -> None:
+        """Anyone may ask, so the answer holds no cause."""
+        if not self._service.started.is_set():
+            message = (
+                "The service is starting. A first start builds the image, which takes minutes."
+            )
+            raise Problem(503, message, "starting", RETRY_LATER)
+
+    async def _until_revoked(
+        self, app: ASGIApp, token: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """A websocket shows its token once, and could go on running cells for ever."""
+        serving = asyncio.ensure_future(app(scope, receive, send))
+        try:
+            with self._service.tenants.on_revoked(scope[TENANT], token, serving.cancel):
+                await settled(serving, None)
+        finally:
+            serving.cancel()
+        if not serving.cancelled():
+            serving.result()
+            return
+        with contextlib.suppress(RuntimeError, OSError):  # it was closing anyway
+            await send(
+                {"type": "websocket.close", "code": 1008, "reason": "The token was revoked."}
+            )
 
     def _check_site(self, host: str, origin: str | None) -> None:
         names = self._service.server_names
@@ -104,7 +146,10 @@ class Guard:
             if scheme not in ("http", "https", "ws", "wss") or not is_ours:
                 raise Problem(403, f"A page at {one_line(origin, 80)!r} may not use this service.")
 
-    def _authenticate(self, scope: Scope, headers: dict[bytes, str], frontend: Frontend) -> Tenant:
+    async def _authenticate(
+        self, scope: Scope, headers: dict[bytes, str], frontend: Frontend
+    ) -> tuple[Tenant, str | None]:
+        """The tenant, and its token unless it showed a credential of the frontend's own."""
         offers: list[str | None] = []
         scheme, _, token = headers.get(b"authorization", "").partition(" ")
         if scheme.lower() in ("bearer", "token"):
@@ -114,10 +159,10 @@ class Guard:
         if frontend.token_query and scope["query_string"]:
             offers.append(HTTPConnection(scope).query_params.get(frontend.token_query))
         for offer in offers:
-            if offer and (tenant := self._service.tenant_for(offer)):
-                return tenant
+            if offer and (tenant := await self._service.tenants.authenticate(offer)):
+                return tenant, offer
         if frontend.credential and (tenant := frontend.credential(HTTPConnection(scope))):
-            return tenant
+            return tenant, None
         what = "The token is wrong." if any(offers) else "A token is needed."
         message = f"{what} Send the service's token as `Authorization: Bearer TOKEN`."
         raise Problem(401, message, headers={"WWW-Authenticate": "Bearer"})

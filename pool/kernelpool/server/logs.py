@@ -10,6 +10,7 @@ import traceback
 from datetime import datetime, timezone
 
 from ..pool.events import Event
+from . import request_id
 from .service import Service
 
 log = logging.getLogger("kernelpool.server")
@@ -31,6 +32,8 @@ class JsonLines(logging.Formatter):
             # Other libraries quote what they could not parse, which may be a user's code.
             line |= {"event": "library", "logger": record.name}
             line["at"] = f"{record.filename}:{record.lineno}"
+        if id := request_id.current.get():
+            line["request_id"] = id
         if record.exc_info and record.exc_info[1]:  # and so may an exception's message
             frames = traceback.extract_tb(record.exc_info[2])
             line["error"] = type(record.exc_info[1]).__name__
@@ -51,7 +54,7 @@ def log_events(service: Service) -> None:
             return
         fields: dict[str, object] = {}
         if session := event.session:
-            if tenant := service.owner_of(session):
+            if tenant := service.tenants.owner_of(session):
                 fields = {"tenant": tenant.id, "session": tenant.name_of(session)}
             fields["sandbox"] = session.sandbox_id
         if event.kind in _DETAIL:

@@ -68,7 +68,7 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving(service: Service, listener: socket.socket) -> AsyncIterator[None]:
-    """Open the pool and serve it. Leaving closes the pool; `drain` first lets cells end."""
+    """Serve, and open the pool meanwhile. Leaving closes the pool; `drain` first lets cells end."""
     app = create_app(service)
     log_events(service)
     config = uvicorn.Config(
@@ -90,18 +90,23 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
+    config.load()
+    config.ssl = service.tls.context if service.tls else None
     server = _Server(config)
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(listener)
         stack.push_async_callback(service.pool.close)
-        await service.pool.open()
         for frontend in app.frontends:
             await stack.enter_async_context(frontend.lifespan())
         running = asyncio.create_task(server.serve([listener]))
         try:
+            await service.pool.open()
+            await service.tenants.open()
+            service.started.set()
             yield
         finally:
             service.draining = True
+            service.started.set()
             for frontend in app.frontends:
                 await frontend.before_close()
             # The pool goes first, so that whoever still waits on it gets a true answer.

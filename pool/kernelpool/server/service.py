@@ -1,61 +1,64 @@
-"""What the frontends share: the pool, the tenants, and whether the service is stopping."""
+"""What the frontends share: the pool, the tenants, and whether the service can serve."""
 
 from __future__ import annotations
 
-import hashlib
-import hmac
+import asyncio
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from ..pool import LocalPool
-from ..session import LocalSession
-from .tenant import Tenant, tenant_id
+from .tenant_settings import TenantSettings, Token, read_tenants
+from .tenants import Tenants
+from .tls import Tls
 
-SHORTEST_TOKEN = 8
+Tables = Mapping[str, Mapping[str, Any]]
 
 
 class Service:
-    """With no `tokens` it makes one, `made_token`. `server_names` are further allowed Hosts."""
+    """With no `tokens` and no `tenants` it makes a token, `made_token`.
+
+    `server_names` are further allowed Hosts, and `tenants` are the [tenants.NAME] tables.
+    """
 
     def __init__(
-        self, pool: LocalPool, tokens: Iterable[str] = (), server_names: Iterable[str] = ()
+        self,
+        pool: LocalPool,
+        tokens: Iterable[str] = (),
+        server_names: Iterable[str] = (),
+        tenants: Tables | None = None,
+        tls: Tls | None = None,
     ) -> None:
         self.pool = pool
         self.settings = pool.settings
         self.server_names = frozenset(map(_check_server_name, server_names))
+        self.tls = tls
+        self.started = asyncio.Event()  # requests wait for it; it is also set if starting fails
         self.draining = False
-        ids = {token: tenant_id(token) for token in map(_check_token, tokens)}
-        self.made_token = None if ids else secrets.token_urlsafe(24)
-        if self.made_token:
-            # Its id cannot come from the token, which is another after each restart.
-            ids = {self.made_token: "local"}
-        self.tenants = [Tenant(id, pool) for id in ids.values()]
-        self._digests = [_digest(token) for token in ids]
+        found = read_tenants(tokens, tenants or {}, self._profiles)
+        self.made_token = None if found else secrets.token_urlsafe(24)
+        self.tenants = Tenants(pool, found or self._made_tenant())
 
-    def tenant_for(self, token: str) -> Tenant | None:
-        """The time that this takes tells neither a token's bytes, its length, nor its place."""
-        offered, found = _digest(token), None
-        for digest, tenant in zip(self._digests, self.tenants, strict=True):
-            if hmac.compare_digest(digest, offered):
-                found = tenant
-        return found
+    async def reload(self, tokens: Iterable[str], tenants: Tables) -> None:
+        """Replace the tokens and tenants, all at once or not at all."""
+        found = await asyncio.to_thread(read_tenants, tokens, tenants, self._profiles)
+        await self.tenants.update(found or self._made_tenant())
+        if found:
+            self.made_token = None
 
-    def owner_of(self, session: LocalSession) -> Tenant | None:
-        return next((tenant for tenant in self.tenants if tenant.owns(session)), None)
+    @property
+    def _profiles(self) -> Collection[str]:
+        return ()
 
-
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="surrogatepass")).digest()
-
-
-def _check_token(token: str) -> str:
-    if len(token) < SHORTEST_TOKEN or not re.fullmatch("[!-~]+", token):
-        raise ValueError(
-            f"A token is {SHORTEST_TOKEN} or more ASCII characters with no spaces. "
-            "Make one with `openssl rand -hex 24`, or give none and one is made."
-        )
-    return token
+    def _made_tenant(self) -> dict[str, TenantSettings]:
+        if not self.made_token:
+            raise ValueError(
+                "The settings have no token and no tenant. To lock a tenant out, give it "
+                "tokens = []."
+            )
+        # Its id cannot come from the token, which is another after each restart.
+        return {"local": TenantSettings(tokens=(Token.parse(self.made_token),))}
 
 
 def _check_server_name(name: str) -> str:

@@ -1,48 +1,60 @@
-"""One token's view of the pool: its own sessions, and nobody else's."""
+"""One tenant's view of the pool: its own sessions, and nobody else's."""
 
 from __future__ import annotations
 
-import hashlib
+import asyncio
 import re
 import weakref
+from typing import Any
 
 from ..config import check_key
-from ..errors import Closed
+from ..errors import Closed, LimitExceeded
 from ..pool import LocalPool
 from ..session import Checkpoint, LocalSession
 from .registry import Registry
+from .tenant_settings import TenantSettings
 
 _MADE_NAME = re.compile("~[0-9a-f]{16}")
-
-
-def tenant_id(token: str) -> str:
-    """The same after a restart, so stored sessions wake. It reaches logs and the store, so it
-    must be slow to guess a token from."""
-    return hashlib.pbkdf2_hmac("sha256", token.encode(), b"kernelpool tenant", 50_000)[:8].hex()
 
 
 class Tenant:
     """A session's *name* is its key, or a random one if it was leased without a key.
 
-    `session.key` is the pool's own, with this tenant's id before it: never show that to a client.
+    `session.key` is the pool's own, with this tenant's id or an adopted one before it: never show
+    that to a client.
     """
 
-    def __init__(self, id: str, pool: LocalPool) -> None:
-        self.id = id
+    def __init__(self, id: str, pool: LocalPool, settings: TenantSettings) -> None:
+        self.id = id  # the operator's name for it, or else derived from its plain token
+        self.settings = settings
+        self.adopted_ids: list[str] = []  # of the plain tokens whose sessions it has taken over
         self._pool = pool
-        self._prefix = f"{id}/"
         self._unkeyed: Registry[LocalSession] = Registry()
-        self._adopted: weakref.WeakSet[LocalSession] = weakref.WeakSet()  # ended ones too
+        self._own: weakref.WeakSet[LocalSession] = weakref.WeakSet()  # ended ones too
+
+    @property
+    def max_timeout(self) -> float | None:
+        return self.settings.max_timeout
+
+    def check_timeout(self, asked: float | None) -> None:
+        if asked is not None and self.cap_timeout(asked) < asked:
+            raise LimitExceeded(
+                f"timeout={asked:g} is over the {self.max_timeout:g} s that the tenant {self.id} "
+                "may ask for. Ask for less, or have the operator raise its max_timeout."
+            )
+
+    def cap_timeout(self, seconds: float) -> float:
+        return min(seconds, self.max_timeout or seconds)
 
     async def lease(
-        self, key: str | None = None, restore: Checkpoint | None = None
+        self, key: str | None = None, restore: Checkpoint | None = None, **options: Any
     ) -> LocalSession:
         """As `LocalPool.lease`. Whoever takes a session without a key has to close it."""
         if key is not None and not restore and (session := self._unkeyed.get(self.id, key)):
             return session
-        return self._adopt(await self._pool.lease(self._scoped(key), restore))
+        return self._keep(await self._pool.lease(await self._scoped(key), restore, **options))
 
-    async def find_or_lease(self, name: str) -> LocalSession:
+    async def find_or_lease(self, name: str, **options: Any) -> LocalSession:
         """The session of that name. A key's is made on first use, but a name that we made is not
         taken for a new key once its session has ended."""
         if session := await self.get(name):
@@ -50,22 +62,28 @@ class Tenant:
             return session
         if _MADE_NAME.fullmatch(name):
             raise Closed(f"The session {name} has ended. It had no key, so lease another.")
-        return await self.lease(name)
+        return await self.lease(name, **options)
 
-    async def lease_for_one(self) -> LocalSession:
+    async def lease_for_one(self, **options: Any) -> LocalSession:
         """A session for one cell alone."""
-        return self._adopt(await self._pool.lease_for_one())
+        return self._keep(await self._pool.lease_for_one(**options))
 
     async def fork(self, session: LocalSession, key: str | None = None) -> LocalSession:
-        return self._adopt(await session.fork(self._scoped(key)))
+        return self._keep(await session.fork(await self._scoped(key)))
 
     async def get(self, name: str) -> LocalSession | None:
         """The session of that name, awake or asleep. This never creates one."""
         if session := self._unkeyed.get(self.id, name):
             return session
-        session = await self._pool.get(self._prefix + check_key(name))
+        own, *adopted = self._pool_keys(check_key(name))
+        if session := await self._get(own):
+            return session
+        return next(filter(None, await asyncio.gather(*map(self._get, adopted))), None)
+
+    async def _get(self, key: str) -> LocalSession | None:
+        session = await self._pool.get(key)
         # The pool may still hold a handle on a sleeping session that has expired.
-        has_expired = session and session.lifecycle.asleep and await self.why_gone(name)
+        has_expired = session and session.lifecycle.asleep and await self._pool.why_gone(key)
         return None if has_expired else session
 
     async def sessions(self, asleep: bool = False) -> list[LocalSession]:
@@ -75,27 +93,41 @@ class Tenant:
         """How the last session of that name ended, if nobody closed it."""
         if _MADE_NAME.fullmatch(name):
             return self._pool.ending_of(name[1:])
-        return await self._pool.why_gone(self._prefix + name)
+        endings = await asyncio.gather(*map(self._pool.why_gone, self._pool_keys(name)))
+        return next(filter(None, endings), None)
 
     def owns(self, session: LocalSession) -> bool:
         if session.key is None:
-            return session in self._adopted
-        return session.key.startswith(self._prefix)
+            return session in self._own
+        return session.key.partition("/")[0] in (self.id, *self.adopted_ids)
 
     def key_of(self, session: LocalSession) -> str | None:
         """The key as the client gave it."""
-        return None if session.key is None else session.key.removeprefix(self._prefix)
+        return None if session.key is None else session.key.partition("/")[2]
 
     def name_of(self, session: LocalSession) -> str:
         return self.key_of(session) or f"~{session.id}"
 
-    def _scoped(self, key: str | None) -> str | None:
-        if key is not None and self._unkeyed.get(self.id, key):
-            raise ValueError(f"{key!r} is the name of a live session. Use another key.")
-        return None if key is None else self._prefix + check_key(key)
+    def _pool_keys(self, key: str) -> list[str]:
+        return [f"{id}/{key}" for id in (self.id, *self.adopted_ids)]
 
-    def _adopt(self, session: LocalSession) -> LocalSession:
+    async def _scoped(self, key: str | None) -> str | None:
+        """The pool's key for a lease. Where an adopted session has expired, the next takes its
+        place, so that its first result says what was lost."""
+        if key is None:
+            return None
+        if self._unkeyed.get(self.id, key):
+            raise ValueError(f"{key!r} is the name of a live session. Use another key.")
+        keys = self._pool_keys(check_key(key))
+        if self.adopted_ids:
+            if session := await self.get(key):
+                return session.key
+            endings = await asyncio.gather(*map(self._pool.why_gone, keys))
+            keys = [each for each, ending in zip(keys, endings, strict=True) if ending] or keys
+        return keys[0]
+
+    def _keep(self, session: LocalSession) -> LocalSession:
         if session.key is None:
-            self._adopted.add(session)
+            self._own.add(session)
             self._unkeyed.add(self.id, self.name_of(session), session, session)
         return session

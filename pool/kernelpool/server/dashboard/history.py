@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +56,7 @@ class RecentEvents:
     def __init__(self, service: Service) -> None:
         self.cells, self.waits = Timeline(), Timeline()
         self.ends: dict[Tenant, deque[dict[str, Any]]]
-        self.ends = {tenant: deque(maxlen=_ENDS) for tenant in service.tenants}
+        self.ends = defaultdict(lambda: deque(maxlen=_ENDS))
         self._service = service
         service.pool.observers.append(self._record)
 
@@ -65,6 +65,6 @@ class RecentEvents:
             (self.cells if event.kind == "cell" else self.waits).add(event.seconds)
         is_fatal = event.kind == "cell" and event.detail in ("oom", "timeout", "crashed")
         session = event.session if is_fatal or event.kind == "lease_end" else None
-        if session and (tenant := self._service.owner_of(session)):
+        if session and (tenant := self._service.tenants.owner_of(session)):
             end = {"time": time.time(), "name": tenant.name_of(session), "reason": event.detail}
             self.ends[tenant].appendleft(end)

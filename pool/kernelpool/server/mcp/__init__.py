@@ -8,6 +8,8 @@ import hashlib
 import weakref
 from collections.abc import AsyncIterator
 
+import anyio
+from anyio.abc import TaskStatus
 from mcp import types
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
@@ -19,9 +21,11 @@ from ...config import check_key
 from ...session import LocalSession
 from ...tasks import settled
 from ...text import one_line
+from .. import request_id
 from ..frontend import MAX_BODY, Frontend, tenant_of
 from ..problems import Json, Problem, problem_of
 from ..service import Service
+from ..tenant import Tenant
 from .replies import JsonUnlessProgress
 from .server import Context, Conversation, new_server
 
@@ -44,34 +48,51 @@ class _Endpoint:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._of_connections: weakref.WeakSet[LocalSession] = weakref.WeakSet()
-        server = new_server(service.pool, self._conversation)
-        # A connection outlasts its sandbox, so that its next result can say what was lost.
-        idle = max(2 * (service.settings.idle_timeout or DAY), 1800)
-        # One each, so that a connection's id means nothing under another token.
-        self._managers = {
-            tenant: StreamableHTTPSessionManager(
-                server,
-                session_idle_timeout=idle,
-                max_request_body_size=MAX_BODY,
-            )
-            for tenant in service.tenants
-        }
+        self._server = new_server(service.pool, self._conversation)
+        # One each, so that a connection's id means nothing under another tenant's token.
+        self._managers: dict[Tenant, StreamableHTTPSessionManager] = {}
+        self._starting = asyncio.Lock()
 
     @contextlib.asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as stack:
-            stack.callback(_end_stream_watcher)
-            for manager in self._managers.values():
-                await stack.enter_async_context(manager.run())
-            yield
+        failure = None
+        async with anyio.create_task_group() as self._running:
+            try:
+                yield
+            except Exception as error:  # which the task group would wrap in a group of errors
+                failure = error
+            finally:
+                self._running.cancel_scope.cancel()
+                _end_stream_watcher()
+        if failure:
+            raise failure
+
+    async def _manager_of(self, tenant: Tenant) -> StreamableHTTPSessionManager:
+        """It starts on first use, as a reload can add tenants."""
+        async with self._starting:
+            if tenant not in self._managers:
+                self._managers[tenant] = await self._running.start(self._run_manager)
+        return self._managers[tenant]
+
+    async def _run_manager(self, task_status: TaskStatus[StreamableHTTPSessionManager]) -> None:
+        # A connection outlasts its sandbox, so that its next result can say what was lost.
+        idle = max(2 * (self._service.settings.idle_timeout or DAY), 1800)
+        manager = StreamableHTTPSessionManager(
+            self._server, session_idle_timeout=idle, max_request_body_size=MAX_BODY
+        )
+        async with manager.run():
+            task_status.started(manager)
+            await anyio.sleep_forever()
 
     async def end_connections(self) -> None:
         """No connection outlasts the service, so in the store nobody could wake their sessions."""
         await asyncio.gather(*(s.close() for s in self._of_connections), return_exceptions=True)
 
-    def _conversation(self, context: Context) -> Conversation:
+    def _conversation(self, context: Context, timeout: float | None) -> Conversation:
         request = context.request
         assert isinstance(request, Request)
+        request_id.resume(request.scope)
+        tenant_of(request).check_timeout(timeout)
 
         async def lease() -> LocalSession:
             if name := request.query_params.get("session"):
@@ -108,11 +129,12 @@ class _Endpoint:
             await send(message)
 
         reply = JsonUnlessProgress(request.scope, watch)
-        await self._managers[tenant].handle_request(reply.scope, request.receive, reply.send)
+        manager = await self._manager_of(tenant)
+        await manager.handle_request(reply.scope, request.receive, reply.send)
 
     async def _listen(self, request: Request, send: Send) -> None:
         """The stream that keeps a connection alive. It must not keep the service from stopping."""
-        manager, is_open = self._managers[tenant_of(request)], False
+        manager, is_open = await self._manager_of(tenant_of(request)), False
 
         async def watch(message: Message) -> None:
             nonlocal is_open

@@ -27,7 +27,10 @@ Conversation = Callable[[], Awaitable[LocalSession]]
 DESCRIBE_SECONDS = 10.0  # clients give up on a server whose tools take 30 to 60 s to list
 
 
-def new_server(pool: LocalPool, conversation_of: Callable[[Context], Conversation]) -> Server[Any]:
+def new_server(
+    pool: LocalPool, conversation_of: Callable[[Context, float | None], Conversation]
+) -> Server[Any]:
+    """`conversation_of` also gets the timeout that the call asks for, which it may refuse."""
     tasks = Tasks()
     describing: asyncio.Task[str] | None = None
 
@@ -57,7 +60,8 @@ def new_server(pool: LocalPool, conversation_of: Callable[[Context], Conversatio
     ) -> types.CallToolResult:
         try:
             tool = parse(TOOLS[call.name], call.arguments or {})
-            return await tool.perform(await conversation_of(context)(), sink)
+            conversation = conversation_of(context, getattr(tool, "timeout", None))
+            return await tool.perform(await conversation(), sink)
         except (KernelPoolError, OSError, ValueError) as error:
             return reply(encodable(f"{type(error).__name__}: {error}"), failed=True)
 

@@ -24,7 +24,7 @@ async def serve(pool: LocalPool, say: Callable[[str], None]) -> None:
             say(str(error))  # each call tries again, and tells the model if it fails too
 
     # By key, so that the first result after an idle session's end says what was lost.
-    server = new_server(pool, lambda _: lambda: pool.lease("mcp"))
+    server = new_server(pool, lambda *_: lambda: pool.lease("mcp"))
     # From here on descriptor 1 is a copy of stderr, so nothing can print into the protocol.
     async with stdio_server() as (incoming, outgoing):
         opening = asyncio.create_task(open_pool())

@@ -28,6 +28,7 @@ _RESULT = schemas.reply_of(
 async def run(request: Request, key: Key, cell: Cell) -> Response:
     """Run a cell in the key's session, which is made on first use. Hanging up stops the cell."""
     arguments = CellArguments(**dict(cell))
+    tenant_of(request).check_timeout(cell.timeout)
 
     async def work() -> Response:
         session = await find(request, key, create=True)
@@ -45,6 +46,7 @@ async def run(request: Request, key: Key, cell: Cell) -> Response:
 async def run_once(request: Request, cell: Cell) -> Response:
     """Run one cell in a sandbox of its own."""
     arguments = CellArguments(**dict(cell))
+    tenant_of(request).check_timeout(cell.timeout)
     session = await while_connected(request, tenant_of(request).lease_for_one())
     execution = session.cell(arguments)
     if wants_events(request):
