@@ -42,6 +42,9 @@ rules:
   - apiGroups: [""]
     resources: [pods/exec]
     verbs: [get, create] # a websocket is opened with GET, and newer servers ask for both
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims] # only with storage_class: one for each workspace on disk
+    verbs: [create, get, delete]
   - apiGroups: [batch]
     resources: [jobs] # one a pool, which runs nothing: it owns the pods, and expires without the pool
     verbs: [create, patch, delete]

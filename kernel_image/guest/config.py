@@ -7,6 +7,7 @@ from typing import TypedDict
 
 class Config(TypedDict):
     workspace: str
+    on_disk: bool
     env: dict[str, str]
     memory: int
     threads: int  # for numerical libraries, which would otherwise count the host's cores

@@ -46,6 +46,12 @@ class Supervisor:
             names = {"http_proxy": url, "https_proxy": url, "no_proxy": config["no_proxy"]}
             os.environ.update(names | {name.upper(): value for name, value in names.items()})
         private = (from_host, to_host, *(listener.fileno() for listener in listeners.values()))
+        self._reactor = Reactor()
+        self._disk = None
+        if config["on_disk"]:
+            from .disk import Disk  # a sandbox that has none need not compile it
+
+            self._disk = Disk(config["workspace"], self._reactor, lambda: self._die(cause="disk"))
         scratch.link_image_home()
         self._kernel = fork_kernel(config, private, launcher)
         self._host_frames = frames.Decoder(config["max_body"])
@@ -67,7 +73,6 @@ class Supervisor:
         self._held = 0
         self._watch_interval = WATCH_SECONDS
 
-        self._reactor = Reactor()
         self._checkpoints = CheckpointGuard(self._kernel, self._memory, self._reactor, self._send)
         self._tunnels = tunnels.Tunnels(listeners, config["max_tunnels"], self._reactor, self._send)
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -175,12 +180,21 @@ class Supervisor:
             elif self._dead:
                 # The files may have been carried over already; the host repeats it over there.
                 raise OSError(errno.ESTALE, "The sandbox has ended")
+            elif name == "disk" and self._disk:
+                step = arguments.pop("step")
+                answer = getattr(self._disk, step)(**arguments), b""
+                if step == "put_back":
+                    self._changes.take()  # they are no cell's doing
             elif name == "write":
+                if self._disk:
+                    self._disk.admit(len(call.body))
                 answer = self._workspace.write(call.body, **arguments)
                 if "path" in arguments:
                     self._changes.forget(arguments["path"])
             else:
                 answer = getattr(self._workspace, name)(**arguments)
+                if self._disk:
+                    self._disk.refresh()
         except OSError as error:
             meta = {"errno": error.errno or errno.EIO, "message": error.strerror or str(error)}
             return frames.encode(frames.RETURN, call.id, meta)

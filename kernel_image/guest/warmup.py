@@ -6,7 +6,9 @@ import contextlib
 import gc
 import importlib
 import io
+import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -34,17 +36,32 @@ def _exercise_pyplot(shell: Any) -> None:
 _EXERCISES = {"pandas": _exercise_pandas, "matplotlib.pyplot": _exercise_pyplot}
 
 
-def prepare(shell: Any, preload: list[str], required: bool) -> dict[str, Any]:
-    for name in preload:
-        try:
-            importlib.import_module(name)
-        except ImportError:
-            if required:
-                raise
-    for name, exercise in _EXERCISES.items():
-        if name in sys.modules:
-            with contextlib.suppress(Exception):  # another version of it is only slower at first
-                exercise(shell)
+@contextlib.contextmanager
+def _hiding(folders: tuple[str, ...]) -> Iterator[None]:
+    places = [(at, path) for at, path in enumerate(sys.path) if path in folders]
+    sys.path[:] = [path for path in sys.path if path not in folders]
+    try:
+        yield
+    finally:
+        for at, path in places:
+            sys.path.insert(at, path)
+
+
+def prepare(
+    shell: Any, preload: list[str], required: bool, inherited: bool = False
+) -> dict[str, Any]:
+    """In an `inherited` workspace, a cell's numpy.py would otherwise fail every replacement."""
+    with _hiding(("", os.getcwd()) if inherited else ()):
+        for name in preload:
+            try:
+                importlib.import_module(name)
+            except ImportError:
+                if required:
+                    raise
+        for name, exercise in _EXERCISES.items():
+            if name in sys.modules:
+                with contextlib.suppress(Exception):  # another version is only slower at first
+                    exercise(shell)
     shell.display_formatter.format([1, "a"])
     shell.transform_cell("a")
     gc.enable()

@@ -18,6 +18,9 @@ MAX_TOOL_CALLS = 8  # of one lease, running at once
 MAX_TOOL_REQUEST = MIB
 MAX_TOOL_RESULT = 16 * MIB
 
+#: What each error of a workspace that is too small says to raise.
+MORE_ROOM = "limits.disk for a workspace on disk, or limits.workspace for one in memory"
+
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?(?:b|bytes?)?", re.I | re.A)
 
 

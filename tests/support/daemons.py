@@ -51,6 +51,10 @@ _HOLDER = """
 set -e
 mount -t tmpfs -o mode=755 tmpfs /run
 mount -t tmpfs -o mode=711 tmpfs data
+for volumes in data/volumes data/storage/volumes; do  # Docker's and Podman's, on a real disk
+    mkdir -p volumes $volumes
+    mount --bind volumes $volumes
+done
 for ids in subuid subgid; do [ ! -e $ids ] || mount --bind $ids /etc/$ids; done
 echo ready
 cat

@@ -107,7 +107,7 @@ class FakeBackend:
         self.sandboxes[sandbox.id] = sandbox
         return sandbox
 
-    async def sweep(self):
+    async def sweep(self, disk_folder=None):
         return []
 
     async def close(self):

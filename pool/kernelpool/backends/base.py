@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -68,12 +69,18 @@ class Sandbox(Protocol):
 class Volume(ABC):
     """One lease's workspace on disk. Its sandboxes have it one after another."""
 
-    mount: VolumeMount
     hard = False  # its file system enforces the cap; otherwise it is watched
     usable = True  # a further sandbox could take it over
     host_is_short = False  # it may not grow now, as the host's disk is down to its reserve
-    #: Set by its sandbox's Kernel, which must then end. The argument is a clause that says why.
-    on_breach: Callable[[str], None] | None = None
+
+    def __init__(self, mount: VolumeMount) -> None:
+        self.mount = mount
+        #: Once this is done its sandbox must end. The result is a word that says why.
+        self.breach: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    async def can_hand_over(self) -> bool:
+        """Called when a kernel has died, before its files are said to be kept. Never raises."""
+        return self.usable
 
     async def prepare_handover(self) -> None:  # noqa: B027
         """Called when one sandbox has been destroyed, before the next starts. Never raises."""
@@ -99,7 +106,7 @@ class Backend(Protocol):
     async def create_volume(self, spec: Spec) -> Volume:
         """An empty workspace of `spec.limits.disk`. Failing or cancelled, it leaves nothing."""
 
-    async def sweep(self) -> list[str]:
+    async def sweep(self, disk_folder: str | None = None) -> list[str]:
         """Remove what dead owners left, never a live pool's sandboxes, and return the ids.
 
         It needs no `open` before it.

@@ -53,8 +53,8 @@ class FoundBackend:
     async def create_volume(self, spec: Spec) -> Volume:
         return await (await self.find()).create_volume(spec)
 
-    async def sweep(self) -> list[str]:
-        return await (await self.find()).sweep()
+    async def sweep(self, disk_folder: str | None = None) -> list[str]:
+        return await (await self.find()).sweep(disk_folder)
 
     async def close(self) -> None:
         if self._found is not None:

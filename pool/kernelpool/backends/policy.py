@@ -37,8 +37,8 @@ def rlimits(spec: Spec, *, gvisor: bool) -> dict[str, int]:
         "msgqueue": 0,
     }
     if spec.volume:
-        # No sparse file can claim more than the cap.
-        limits["fsize"] = max(spec.limits.workspace, *(folder.size for folder in spec.tmpfs))
+        # No sparse file can claim more than the cap. A full tmpfs still gives ENOSPC.
+        limits["fsize"] = max(spec.limits.workspace, *(2 * folder.size for folder in spec.tmpfs))
     if gvisor:
         # Only here: on a shared kernel, nproc would count all the sandboxes together.
         limits["nproc"] = spec.limits.pids

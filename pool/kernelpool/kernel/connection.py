@@ -29,6 +29,7 @@ Cause = Literal[
     "host_oom",
     "exit",  # the kernel's process ended
     "link",  # it closed or garbled its socket to the supervisor
+    "disk",  # it went on writing past the cap; the host can find this too
     "stopped",  # as the host asked
     # Found by the host:
     "vanished",  # the whole sandbox ended
@@ -38,7 +39,7 @@ Cause = Literal[
     "unresponsive",
     "closed",
 ]
-_TOLD = ("oom", "host_oom", "exit", "link", "stopped")
+_TOLD = ("oom", "host_oom", "exit", "link", "disk", "stopped")
 _OUTPUT = (frames.STDOUT, frames.STDERR, frames.MESSAGE)
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
 

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..allowlist import Allowlist
-from ..backends.base import Sandbox
+from ..backends.base import Sandbox, Volume
 from ..config import DEFAULT_PRELOAD, Settings
 from ..errors import BackendError, SetupError
 from ..kernel_image import guest
@@ -19,6 +19,7 @@ from ..kernel_image.guest.config import Config
 from ..limits import MAX_FILES, MAX_OUTPUTS, MAX_PATH_BYTES, MAX_TUNNELS, Limits, format_size
 from ..spec import PACKAGES, WORKSPACE, shared_memory
 from ..text import one_line
+from . import disk
 from .connection import HEARTBEAT_SECONDS, Kernel
 from .exchange import Exchange, Message, max_body
 from .proxy import Proxy
@@ -100,6 +101,7 @@ def guest_config(settings: Settings, remote: bool = False) -> Config:
     limits = settings.limits
     return Config(
         workspace=WORKSPACE,
+        on_disk=bool(limits.disk),
         env=_sized_environment(limits) | dict(settings.env or {}),
         memory=limits.memory,
         threads=max(1, min(math.ceil(limits.cpus), limits.pids // 16)),
@@ -124,11 +126,14 @@ async def start_kernel(
     remote: bool,
     needed: asyncio.Event,
     loaded: Collection[str] | None = None,
+    volume: Volume | None = None,
+    inherited: bool = False,
 ) -> Kernel:
     """A kernel that is ready for a lease. Failing or cancelled, this leaves no sandbox.
 
     It warms with a low share of the CPU, unless and until somebody is waiting: `needed`.
     `loaded` is for a copy of a snapshot, which has the guest and these modules of the preload.
+    `volume` is its workspace on disk, which is `inherited` if an earlier sandbox has used it.
     """
     kernel = Kernel(sandbox, settings.limits)
     waiting = asyncio.ensure_future(needed.wait())
@@ -147,15 +152,23 @@ async def start_kernel(
             allowlist, cap = Allowlist(settings.allow_hosts), settings.limits.egress
             proxy = Proxy(allowlist, cap, kernel.id, kernel.refusals)
             kernel.tunnels.services["proxy"] = proxy.serve
+        if volume:
+            disk.end_at_breach(kernel, volume)
         if loaded is None:
-            await _preload(kernel, settings)
+            await _preload(kernel, settings, inherited)
         else:
             await _check_copy(kernel)
             if not {*loaded}.issuperset(settings.preload or ()):
-                await _preload(kernel, settings)
+                await _preload(kernel, settings, inherited)
+        if inherited and settings.setup:
+            await disk.prepare(kernel, "set_aside")
         if loaded is None or settings.setup:
             await _set_up(kernel, settings)
         await _note_baseline(kernel, settings, is_copy=loaded is not None)
+        if inherited and settings.setup:
+            await disk.prepare(kernel, "put_back")
+        if volume and not volume.hard:
+            await disk.watch(kernel, volume, settings)
         kernel.refusals.clear()
         waiting.cancel()
         await promotion
@@ -186,12 +199,11 @@ def _last_words(exchange: Exchange) -> str:
     return one_line(exchange.transcript.printed("stderr").strip().rpartition("\n")[2])
 
 
-async def _preload(kernel: Kernel, settings: Settings) -> None:
+async def _preload(kernel: Kernel, settings: Settings, inherited: bool) -> None:
     required = settings.preload is not None
     modules = list(DEFAULT_PRELOAD if settings.preload is None else settings.preload)
-    request = Message(
-        "kernelpool_request", {"op": "prepare", "preload": modules, "required": required}
-    )
+    arguments = {"preload": modules, "required": required, "inherited": inherited}
+    request = Message("kernelpool_request", {"op": "prepare", **arguments})
     exchange = await kernel.ask(request, START_SECONDS)
     if error := exchange.transcript.error():
         raise SetupError(

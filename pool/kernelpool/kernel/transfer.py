@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from ..kernel_image.guest.frames import CHUNK, Frame, FrameError
-from ..limits import MAX_FILES, MIB
+from ..limits import MAX_FILES, MIB, MORE_ROOM
 from ..tasks import settled
 from ..text import one_line
 from .connection import Death, Kernel
@@ -198,6 +198,7 @@ def os_error(code: object, message: str, path: str) -> OSError:
     if type(code) is not int or not 0 < code <= 40:
         code = errno.EIO
     code = _LINUX_ERRORS.get(code, code)
-    if code == errno.ENOSPC:
-        message = f"{os.strerror(code)} in /workspace. Remove files, or raise limits.workspace"
+    if code in (errno.ENOSPC, errno.EFBIG):  # the second is how a watched disk refuses a write
+        code = errno.ENOSPC
+        message = f"{os.strerror(code)} in /workspace. Remove files, or raise {MORE_ROOM}"
     return OSError(code, one_line(message), path)

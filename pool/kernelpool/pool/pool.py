@@ -236,7 +236,7 @@ class LocalPool:
 
     async def _sweep(self) -> None:
         with contextlib.suppress(BackendError):  # starting a sandbox will say what is wrong
-            await self._backend.sweep()
+            await self._backend.sweep(self.spec.disk_folder)
 
     async def _close(self) -> None:
         if self._opening and not self._opening.done():

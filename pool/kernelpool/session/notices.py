@@ -5,9 +5,10 @@ from __future__ import annotations
 from ..config import Settings
 from ..errors import Closed
 from ..kernel import Death, Exchange
+from ..kernel.disk import DiskFull
 from ..kernel.exchange import max_values
 from ..kernel_image.guest.frames import MAX_PER_CELL
-from ..limits import MAX_OUTPUTS, MIB, Limits, format_size
+from ..limits import MAX_OUTPUTS, MIB, Limits, format_size, max_files
 from ..text import count, listing, one_line
 from .losses import Ended, Failure, Loss, NotSaved, Stopped
 from .workspace.host_copy import CopyReport
@@ -157,6 +158,43 @@ def _out_of_memory(death: Death, limits: Limits) -> tuple[str, str]:
     return what, advice
 
 
+_HOST_IS_FULL = "the host's own disk is nearly full"
+
+
+def _over(reason: str, limits: Limits) -> str:
+    size, files = format_size(limits.workspace), f"{max_files(limits):,} files"
+    return "its limit of " + {"size": size, "files": files}.get(reason, f"{size} in {files}")
+
+
+def _breach(reason: str, limits: Limits) -> tuple[str, str]:
+    """`reason` is the word of the watcher outside the sandbox, or empty for the supervisor's."""
+    if reason == "again":
+        return "Out of disk: /workspace went on growing past its limit, and was removed.", ""
+    what = f"/workspace grew far past {_over(reason, limits)}"
+    if reason in ("host", "reserve"):
+        what = _HOST_IS_FULL
+    return (
+        f"Out of disk: {what}, so the sandbox was stopped.",
+        "Remove files before anything else: a workspace that goes on growing is removed.",
+    )
+
+
+def disk_full(full: DiskFull, limits: Limits) -> str:
+    """For a cell in a sandbox that goes on."""
+    what = f"/workspace went over {_over(full.reason, limits)}"
+    advice = "Remove files in one cell, and write in the next; or raise limits.disk."
+    if full.reason == "host":
+        what, advice = _HOST_IS_FULL, "Remove files that are not needed, or try again later."
+    if full.hard:
+        return f"Out of disk: {what}, so /workspace cannot grow now. {advice}"
+    if not full.lasts:
+        return f'Out of disk: {what} for a time, when writes failed with "File too large".'
+    return (
+        f'Out of disk: {what}, so every write to a file now fails with "File too large". '
+        f"The files were kept. {advice}"
+    )
+
+
 def death_of(death: Death, limits: Limits) -> tuple[str, str]:
     again = "Run the cell again, after the ones that it needs."
     status = death.status or 0
@@ -169,6 +207,10 @@ def death_of(death: Death, limits: Limits) -> tuple[str, str]:
                 f"{format_size(limits.memory)} limit.",
                 "Try again later, or use less memory.",
             )
+        case "disk" if death.detail == "unwatched":
+            return "Crashed: the watcher of its disk ended, so the sandbox was ended too.", again
+        case "disk":
+            return _breach(death.detail, limits)
         case "exit" if status < 0:
             return (
                 f"Crashed: the Python process was killed by {_signal(-status)}.",

@@ -6,7 +6,7 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from ..backends.base import Backend, Engine, ImageChanged, Volume
+from ..backends.base import Backend, Engine, ImageChanged, Sandbox, Volume
 from ..config import Settings
 from ..errors import BackendError
 from ..kernel import Kernel, launch
@@ -55,7 +55,7 @@ class Starter:
         """
         if inherited:
             (needed := asyncio.Event()).set()
-            return await self._start(needed, inherited)
+            return await self._start(needed, inherited, inherited=True)
         if not self._spec.limits.disk:
             return await self._start(needed, None)
         volume = await self._backend.create_volume(self._spec)
@@ -67,15 +67,28 @@ class Starter:
         kernel.volume = volume
         return kernel
 
-    async def _start(self, needed: asyncio.Event, volume: Volume | None) -> Kernel:
+    async def _start(
+        self, needed: asyncio.Event, volume: Volume | None, inherited: bool = False
+    ) -> Kernel:
         failure, spec = None, replace(self._spec, volume=volume.mount if volume else None)
+
+        async def warm(sandbox: Sandbox, loaded: list[str] | None) -> Kernel:
+            settings, remote = self._settings, self._engine.remote
+            return await launch.start_kernel(
+                sandbox, settings, remote, needed, loaded, volume, inherited
+            )
+
         if snapshot := self._snapshot:
             try:
-                return await self._start_copy(snapshot, spec, needed)
+                kernel = await warm(
+                    await self._start_copy(snapshot, spec, needed), snapshot.contents.modules
+                )
+                self._has_worked, self._failures = True, 0
+                return kernel
             except launch.CopyFailed as error:
                 failure = error
         sandbox = await self._backend.start(full_share=needed.is_set(), spec=spec)
-        kernel = await launch.start_kernel(sandbox, self._settings, self._engine.remote, needed)
+        kernel = await warm(sandbox, None)
         if failure and self._snapshot:
             self._failures += 1
             if self._failures >= MOST_FAILURES:
@@ -102,22 +115,18 @@ class Starter:
             await in_thread(cache.prune)
             return await making.make(entry, recipe, self._backend, self._spec, self._settings)
 
-    async def _start_copy(self, snapshot: Snapshot, spec: Spec, needed: asyncio.Event) -> Kernel:
+    async def _start_copy(self, snapshot: Snapshot, spec: Spec, needed: asyncio.Event) -> Sandbox:
         spec = making.copy_spec(spec, snapshot.path, self._engine.image_id)
         try:
             if not snapshot.is_intact():
                 raise BackendError(f"{snapshot.path} was removed or changed")
-            sandbox = await self._backend.start(full_share=needed.is_set(), spec=spec)
+            return await self._backend.start(full_share=needed.is_set(), spec=spec)
         except BackendError as error:
             if isinstance(error, ImageChanged) or not snapshot.is_intact():
                 self._failures = MOST_FAILURES
             elif self._has_worked:
                 raise  # the engine's own trouble, which a second start would only wait for again
             raise launch.CopyFailed(str(error)) from error
-        loaded = snapshot.contents.modules
-        kernel = await launch.start_kernel(sandbox, self._settings, False, needed, loaded)
-        self._has_worked, self._failures = True, 0
-        return kernel
 
     def _turn_off(self, reason: NoSnapshot) -> None:
         self.close()

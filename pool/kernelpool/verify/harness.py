@@ -70,6 +70,9 @@ class Harness:
         self.folders = [folder.path for folder in self.spec.tmpfs]
         self.session = pool.lease()
         self.spares: list[Session] = []
+        kernel = local_session(self.session)[0].slot.kernel
+        volume = kernel.volume if kernel else None
+        self.disk_cap = ("hard" if volume.hard else "watched") if volume else None
 
     def probe(self, probe: Callable[..., T], *arguments: object) -> T:
         return run_probe(self.session, probe, *arguments)

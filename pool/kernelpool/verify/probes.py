@@ -293,6 +293,19 @@ def take_space(name: str, folder: str, size: int) -> dict[str, Any]:
     return {"answer": answer, "capacity": disk.f_blocks * disk.f_frsize}
 
 
+def fill(name: str, folder: str, size: int) -> dict[str, Any]:
+    """Writes up to `size` bytes to a file that has no name, which is the harder kind to count."""
+    path, block = os.path.join(folder, name), bytes(2**20)
+    file = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600)
+    os.unlink(path)
+
+    def write() -> None:
+        while os.lseek(file, 0, os.SEEK_CUR) < size:
+            os.write(file, block)
+
+    return {"answer": _attempt(write), "written": os.lseek(file, 0, os.SEEK_CUR)}
+
+
 def environment() -> dict[str, list[str]]:
     """Those that a cell has, and those that it can read from other processes."""
     found = {f"{name}={value}" for name, value in os.environ.items()}

@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable
 
 from ..kernel import Death
+from ..kernel_image.guest.disk_usage import MARGIN
 from ..limits import KIB, MIB, format_size
 from ..session import notices
+from ..spec import WORKSPACE
 from . import probes
 from .harness import PROBE_SECONDS, Harness, Unproven, failure
 from .probes import DONE
@@ -115,6 +117,8 @@ def open_files(harness: Harness) -> Verdict:
 def disk(harness: Harness) -> Verdict:
     told = []
     for folder in harness.spec.tmpfs:
+        if folder.path == WORKSPACE and harness.limits.disk:
+            continue
         size, cap = folder.size + MIB, format_size(folder.size)
         safe = harness.can_spare(size)
         seen = harness.probe(probes.take_space, harness.name, folder.path, size if safe else 0)
@@ -123,7 +127,29 @@ def disk(harness: Harness) -> Verdict:
         if safe and seen["answer"] not in ("ENOSPC", "EDQUOT"):
             raise Unproven(f"a large file in {folder.path} gave {seen['answer']}")
         told.append(f"{cap} in {folder.path}{'' if safe else ' (read, not tried)'}")
-    return "holds", f"no room past {', '.join(told)}"
+    in_memory = f"no room past {', '.join(told)}"
+    if not harness.limits.disk:
+        return "holds", in_memory
+    state, on_disk = _workspace_on_disk(harness)
+    return state, f"{on_disk}; {in_memory}"
+
+
+def _workspace_on_disk(harness: Harness) -> Verdict:
+    cap, hard = harness.limits.workspace, harness.disk_cap == "hard"
+    size = cap + (MIB if hard else 3 * MARGIN)
+    what = f"{WORKSPACE} has a {harness.disk_cap} cap on disk, tried at {format_size(cap)}"
+    try:
+        seen = harness.probe(probes.fill, harness.name, WORKSPACE, size)
+    except Unproven as why:
+        if notices.death_of(Death("disk"), harness.limits)[0] not in str(why):
+            raise
+        return "holds", f"{what}: the cell that passed it was killed"
+    written = format_size(seen["written"])
+    if seen["answer"] == DONE:
+        return "open", f"{what}, but a cell wrote {written}"
+    if seen["answer"] != ("ENOSPC" if hard else "EFBIG"):
+        raise Unproven(f"a large file in {WORKSPACE} gave {seen['answer']} after {written}")
+    return "holds", f"{what}: writes failed after {written}"
 
 
 def deadline(harness: Harness) -> Verdict:

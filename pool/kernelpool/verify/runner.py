@@ -42,6 +42,8 @@ CHECKS: dict[str, Check] = {
     "swap": resources.swap,
 }
 
+_DISK_TO_FILL = 64 * MIB
+
 # What an answer of the wrong shape raises in a check.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
@@ -60,6 +62,9 @@ def verify(options: Options, on_check: Callable[[str], object] = lambda name: No
 def _for_testing(options: Options) -> Options:
     """The user's settings, but for those that isolate nothing and could hinder a check."""
     limits = options.get("limits") or Limits()
+    # A cap works alike at any size. But `setup` may need the room, and a claim has a least size.
+    if limits.disk and not (options.get("setup") or options.get("storage_class")):
+        limits = dataclasses.replace(limits, disk=min(limits.disk, _DISK_TO_FILL))
     return {
         **options,
         "warm": 1,
@@ -99,6 +104,8 @@ def _find(harness: Harness, name: str, check: Check) -> Finding:
 def _host(harness: Harness) -> dict[str, str]:
     """What the engine says of itself, and what a sandbox sees of it."""
     facts = dict(harness.engine.facts)
+    if harness.disk_cap:
+        facts["disk cap"] = harness.disk_cap
     with contextlib.suppress(Unproven, *_MALFORMED):
         seen = harness.system_info
         facts["gvisor"] = "yes" if seen["gvisor"] else "no"

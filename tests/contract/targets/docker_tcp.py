@@ -15,6 +15,7 @@ def prepare():
         daemon.use(patch)
         yield
         assert daemon.containers() == []
+        assert not daemon.client.volumes()["Volumes"]
 
 
 def open_pool(options):

@@ -15,6 +15,7 @@ def prepare():
         patch.setenv("CONTAINER_HOST", podman.url)
         yield
         assert podman.containers() == []
+        assert not podman.client.volumes()["Volumes"]
 
 
 def open_pool(options):

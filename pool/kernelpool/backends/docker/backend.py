@@ -10,13 +10,14 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from ...errors import BackendError
-from ...spec import Spec
+from ...limits import Limits
+from ...spec import WORKSPACE, Spec, VolumeMount
 from ...tasks import in_thread
 from .. import policy
 from ..base import Engine, Sandbox, Volume
 from ..profiles import APPARMOR_NAME
 from ..threads import in_daemon_thread
-from ..volumes import loop
+from ..volumes import loop, watched
 from . import podman, restrictions
 from .api import CALL_SECONDS, Api, EngineError, EngineLost
 from .container import Container, remove
@@ -30,6 +31,7 @@ T = TypeVar("T")
 
 _NO_PROFILE = re.compile(policy.NO_PROFILE)
 _NO_PROGRAM = re.compile(policy.NO_PROGRAM)
+_WATCHER_LIMITS = Limits(memory="256m", pids=16)
 
 
 class DockerBackend:
@@ -70,22 +72,30 @@ class DockerBackend:
         return Engine(name, host.memory, host.cpus, remote, facts, self._image.id, host.gvisor)
 
     async def start(self, *, full_share: bool = False, spec: Spec | None = None) -> Sandbox:
-        spec = spec or self._spec
+        return await self._start(spec or self._spec, full_share, is_watcher=False)
+
+    async def _start(self, spec: Spec, full_share: bool, is_watcher: bool) -> Container:
         try:
             try:
-                return await self._launch(spec, full_share)
+                return await self._launch(spec, full_share, is_watcher)
             except EngineError as refusal:
                 if "no such image" not in refusal.reason.lower():
                     raise
             await self._restore_image()
-            return await self._launch(spec, full_share)
+            return await self._launch(spec, full_share, is_watcher)
         except EngineError as refusal:
             raise self._explain(refusal, spec) from None
 
     async def create_volume(self, spec: Spec) -> Volume:
         if await self._shares_devices() and await in_thread(loop.available):
-            return await loop.LoopVolume.create(spec)
-        raise BackendError("Here limits.disk needs root and loop devices.")
+            return await loop.create(spec)
+        own = Spec(("python", *watched.ARGUMENTS), _WATCHER_LIMITS, waive=spec.waive)
+        remote = (await self.reach()).remote
+        watcher = await self._start(own, True, is_watcher=True)
+        volume = watched.WatchedVolume(watcher, VolumeMount("container", watcher.id))
+        order = watched.order("watch", root=WORKSPACE, **watched.watching(spec, remote=remote))
+        await volume.begin(order, spec, "the engine's volumes", remote=remote)
+        return volume
 
     async def _shares_devices(self) -> bool:
         """Whether the daemon would mount this machine's loop device, and see our uids on it."""
@@ -94,7 +104,7 @@ class DockerBackend:
         # Podman's API takes no options for a volume that has no name.
         return is_here and host.user_namespace == "none" and not host.podman
 
-    async def sweep(self) -> list[str]:
+    async def sweep(self, disk_folder: str | None = None) -> list[str]:
         api, _ = await self._connect()
         return await sweep(api)
 
@@ -139,10 +149,13 @@ class DockerBackend:
         await asyncio.shield(_spawn(self._launches, trial.destroy()))
         return APPARMOR_NAME
 
-    async def _launch(self, spec: Spec, full_share: bool = False) -> Container:
+    async def _launch(
+        self, spec: Spec, full_share: bool = False, is_watcher: bool = False
+    ) -> Container:
         # The daemon finishes a request even when its sender hangs up, so none is cut short.
         container = Container(*await self._connect())
-        launch = _spawn(self._launches, self._create_and_start(container, spec, full_share))
+        config = self._config(spec, full_share, is_watcher)
+        launch = _spawn(self._launches, self._create_and_start(container, spec, config))
         try:
             await asyncio.shield(launch)
         except asyncio.CancelledError:
@@ -150,15 +163,19 @@ class DockerBackend:
             raise
         return container
 
-    async def _create_and_start(self, container: Container, spec: Spec, full_share: bool) -> None:
+    def _config(self, spec: Spec, full_share: bool, is_watcher: bool) -> dict[str, Any]:
         policy.require_image(spec, self._image.id)
+        apparmor = self._apparmor and not is_watcher  # our profile denies every capability
         config = restrictions.container_config(
-            spec, self._host, self._image, self._owner, apparmor=self._apparmor
+            spec, self._host, self._image, self._owner, apparmor=apparmor
         )
+        if is_watcher:
+            restrictions.for_watcher(config)
         if full_share and "CpuShares" in config["HostConfig"]:
             config["HostConfig"]["CpuShares"] = policy.FULL_SHARES
-        if self._host.podman:
-            config = podman.adapt(config, spec)
+        return podman.adapt(config, spec) if self._host.podman else config
+
+    async def _create_and_start(self, container: Container, spec: Spec, config: Any) -> None:
         try:
             warnings = await container.create(config)
             restrictions.require(restrictions.dropped_restrictions(warnings), spec)

@@ -59,8 +59,8 @@ def container_config(
     if apparmor:
         security.append(f"apparmor={APPARMOR_NAME}")
     mounts = [_bind(source, target) for source, target in spec.mounts.items()]
-    if spec.volume and spec.volume.kind == "device":
-        mounts.append(_on_device(spec.volume))
+    if (volume := spec.volume) and volume.kind == "device":
+        mounts.append(_on_device(volume))
     return {
         "Image": image.id,
         # With an entrypoint given, the daemon leaves the image's own command out too.
@@ -92,9 +92,22 @@ def container_config(
             "ReadonlyRootfs": True,
             "Tmpfs": _tmpfs(spec, host, image),
             "Mounts": mounts,
+            "VolumesFrom": [volume.source] if volume and volume.kind == "container" else [],
             **_resources(spec, host),
         },
     }
+
+
+def for_watcher(config: dict[str, Any]) -> None:
+    """Change a sandbox's config into that of the container which holds and watches a volume."""
+    # It runs no user's code, and has to give the volume to UID and to look into all its folders.
+    config["User"] = "0:0"
+    config["WorkingDir"] = "/"
+    settings = config["HostConfig"]
+    settings["CapAdd"] = ["CHOWN", "DAC_OVERRIDE"]
+    del settings["Tmpfs"][WORKSPACE]
+    volume = {"Type": "volume", "Target": WORKSPACE, "VolumeOptions": {"NoCopy": True}}
+    settings["Mounts"] = [volume]
 
 
 def _resources(spec: Spec, host: Host) -> dict[str, Any]:

@@ -60,6 +60,7 @@ class Api:
         self.server = credentials.server
         self.namespace = namespace or credentials.namespace
         self.pods = f"/api/v1/namespaces/{self.namespace}/pods"
+        self.claims = f"/api/v1/namespaces/{self.namespace}/persistentvolumeclaims"
         self.jobs = f"/apis/batch/v1/namespaces/{self.namespace}/jobs"
         self._credentials = credentials
         self._reloading = asyncio.Lock()

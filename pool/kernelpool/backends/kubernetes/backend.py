@@ -7,9 +7,10 @@ import math
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from ...errors import BackendError
-from ...spec import LABEL, Spec
+from ...spec import LABEL, Spec, VolumeMount
 from ...tasks import Tasks, log
 from ..base import Engine, Sandbox, Volume
 from . import restrictions
@@ -18,6 +19,7 @@ from .credentials import load_credentials
 from .owner_job import OwnerJob
 from .pod import Pod
 from .policy_check import Launch, policy_gap
+from .volumes import ClaimVolume, NodeVolume
 from .watch import Watch
 
 # A namespace's user cannot see how large the cluster is, and that changes anyway.
@@ -42,6 +44,8 @@ class KubernetesBackend:
 
     async def open(self, spec: Spec) -> Engine:
         _check(spec)
+        if spec.limits.disk:  # for the trials, which need no claim
+            spec = replace(spec, volume=VolumeMount("node", ""))
         self._spec = spec
         api = await self._connect(spec.namespace)
         version = (await api.call("GET", "/version")).get("gitVersion")
@@ -73,19 +77,25 @@ class KubernetesBackend:
         return Engine("kubernetes", memory, cpus, remote=True, facts=facts)
 
     async def start(self, *, full_share: bool = False, spec: Spec | None = None) -> Sandbox:
-        pod = await self._launch("sandbox", restrictions.confinement(self._spec))
+        spec = spec or self._spec
+        pod = await self._launch("sandbox", restrictions.confinement(spec), spec)
         try:
             gaps = restrictions.reported_gaps(await pod.answer())
-            restrictions.require(gaps | self._gaps, self._spec)
+            restrictions.require(gaps | self._gaps, spec)
         except BaseException:
             await self._remove(pod)
             raise
         return pod
 
     async def create_volume(self, spec: Spec) -> Volume:
-        raise BackendError("Here limits.disk needs root and loop devices.")
+        if not spec.storage_class:
+            return NodeVolume()
+        assert self._api
+        volume = ClaimVolume(self._api, spec)
+        await volume.create(await self._metadata("workspace"))
+        return volume
 
-    async def sweep(self) -> list[str]:
+    async def sweep(self, disk_folder: str | None = None) -> list[str]:
         """The cluster does this too, a minute after an owner's death, by way of the OwnerJob."""
         api = await self._connect()
         live = ",".join(f"status.phase!={phase}" for phase in ("Pending", "Running", "Unknown"))
@@ -110,15 +120,19 @@ class KubernetesBackend:
             self._api = Api(await load_credentials(), namespace)
         return self._api
 
-    async def _launch(self, role: str, order: bytes) -> Pod:
-        assert self._api and self._job
-        metadata = {
+    async def _metadata(self, role: str) -> dict[str, object]:
+        assert self._job
+        return {
             "labels": {LABEL: self._owner, restrictions.ROLE: role},
             "ownerReferences": [await self._job.reference()],
         }
+
+    async def _launch(self, role: str, order: bytes, spec: Spec) -> Pod:
+        assert self._api and self._job
+        metadata = await self._metadata(role)
         pod = Pod(self._api, self._watch, self._undeleted)
         try:
-            await pod.start(metadata, restrictions.pod_spec(self._spec), order)
+            await pod.start(metadata, restrictions.pod_spec(spec), order)
         except BaseException:
             if pod.status.deleted:  # as it is at once, if someone has deleted its Job
                 self._job.invalidate()
@@ -132,7 +146,7 @@ class KubernetesBackend:
         pods = []
 
         async def launch(role: str, order: bytes) -> Pod:
-            pods.append(await self._launch(role, order))
+            pods.append(await self._launch(role, order, self._spec))
             return pods[-1]
 
         try:

@@ -40,6 +40,7 @@ def confine(
     limits: dict[str, Any],
     folders: dict[str, dict[str, Any]],
     filters: dict[str, str],
+    volume: dict[str, Any] | None = None,
 ) -> None:
     """Apply the restrictions that a pod's spec cannot express, say which are missing, and go on."""
     libc = ctypes.CDLL(None)
@@ -51,6 +52,11 @@ def confine(
     rlimits = {"NOFILE": limits["open_files"], "CORE": 1, "MSGQUEUE": 0}
     if gvisor:  # on a shared kernel, this would count all the sandboxes together
         rlimits["NPROC"] = limits["pids"]
+    if volume:
+        rlimits["FSIZE"] = volume["file_size"]
+        folders = {**folders, volume["path"]: {"size": volume["size"], "executable": True}}
+        with contextlib.suppress(OSError):  # a new ext4 has one, which no cell could use
+            os.rmdir(f"{volume['path']}/lost+found")
     for name, most in rlimits.items():
         which = getattr(resource, f"RLIMIT_{name}")
         with contextlib.suppress(ValueError):  # it is lower already
@@ -80,7 +86,8 @@ def _disk_gaps(folders: dict[str, dict[str, Any]]) -> dict[str, str]:
     gaps = {}
     for path, folder in folders.items():
         disk = os.statvfs(path)
-        if disk.f_blocks * disk.f_frsize > folder["size"] + 65536:  # it is rounded to pages
+        # It is rounded to pages.
+        if folder["size"] and disk.f_blocks * disk.f_frsize > folder["size"] + 65536:
             gaps["disk"] = f"{path} is larger than its limit"
         if not folder["executable"] and not disk.f_flag & os.ST_NOEXEC:
             gaps.setdefault("noexec", f"programs can run from {path}")

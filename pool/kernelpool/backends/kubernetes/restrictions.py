@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...errors import BackendError
+from ...kernel_image.guest.disk_usage import MARGIN
 from ...spec import LABEL, UID, WORKSPACE, Spec
 from ...text import one_line
+from .. import policy
 from . import bootstrap, bpf
 
 #: The NetworkPolicy selects the pods that have this label with the value "sandbox".
@@ -22,7 +24,8 @@ _FIXES = {
     "swap": "set the kubelet's memorySwap.swapBehavior to NoSwap",
     "cpu": "set the kubelet's cpuCFSQuota",
     "processes": "set the kubelet's podPidsLimit, and limits.pids to no less",
-    "disk": "use Kubernetes 1.22+ and an image that has no VOLUME and a closed /root",
+    "disk": "use Kubernetes 1.22+ and an image that has no VOLUME and a closed /root, and a "
+    "storage class that enforces sizes",
     "noexec": "Kubernetes has no fix for it",
     "network": "leave allow_hosts out",
     "network-policy": (
@@ -77,6 +80,13 @@ def confinement(spec: Spec) -> bytes:
         command=spec.command,
         limits={n: getattr(spec.limits, n) for n in ("memory", "cpus", "pids", "open_files")},
         folders={f.path: {"size": f.size, "executable": f.executable} for f in spec.tmpfs},
+        volume=spec.volume
+        and {
+            "path": WORKSPACE,
+            "file_size": policy.rlimits(spec, gvisor=False)["fsize"],
+            # An emptyDir shows the node's disk. The kubelet enforces its limit, by eviction.
+            "size": spec.limits.disk if spec.volume.kind == "claim" else None,
+        },
         filters=bpf.filters(ip_sockets=_needs_ip_sockets(spec)),
     )
 
@@ -84,7 +94,7 @@ def confinement(spec: Spec) -> bytes:
 def pod_spec(spec: Spec) -> dict[str, Any]:
     limits = spec.limits
     folders = {folder.path[1:].replace("/", "-"): folder for folder in spec.tmpfs}
-    container = {
+    container: dict[str, Any] = {
         "name": "sandbox",
         "image": spec.image,
         "command": bootstrap.RECEIVER,
@@ -104,7 +114,7 @@ def pod_spec(spec: Spec) -> dict[str, Any]:
         },
         "volumeMounts": [{"name": name, "mountPath": f.path} for name, f in folders.items()],
     }
-    return {
+    pod: dict[str, Any] = {
         "containers": [container],
         "volumes": [
             {"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": _whole_pages(f.size)}}
@@ -128,6 +138,18 @@ def pod_spec(spec: Spec) -> dict[str, Any]:
         "nodeSelector": dict(spec.node_selector),
         "imagePullSecrets": [{"name": name} for name in spec.pull_secrets],
     }
+    if spec.volume:
+        source: dict[str, Any] = {"persistentVolumeClaim": {"claimName": spec.volume.source}}
+        if spec.volume.kind == "node":
+            # Well past the cap, which the supervisor keeps: an eviction loses the files.
+            source = {"emptyDir": {"sizeLimit": str(limits.workspace + 2 * MARGIN)}}
+            container["resources"]["requests"]["ephemeral-storage"] = str(limits.workspace // 2)
+        else:
+            # Without the policy, each handover would change the group of every file.
+            pod["securityContext"] |= {"fsGroup": UID, "fsGroupChangePolicy": "OnRootMismatch"}
+        pod["volumes"].append({"name": "workspace", **source})
+        container["volumeMounts"].append({"name": "workspace", "mountPath": WORKSPACE})
+    return pod
 
 
 def _whole_pages(size: int) -> str:

@@ -14,7 +14,7 @@ from ..base import Engine, Sandbox, Volume
 from ..profiles import APPARMOR_NAME
 from ..threads import in_daemon_thread
 from ..volumes import loop
-from . import plans, state
+from . import folders, plans, state
 from .cgroups import RESTRICTIONS
 from .fork_server import ForkServer
 from .host import Host
@@ -73,14 +73,15 @@ class OciBackend:
 
     async def create_volume(self, spec: Spec) -> Volume:
         if await in_thread(loop.available):
-            return await loop.LoopVolume.create(spec)
-        raise BackendError("Here limits.disk needs root and loop devices.")
+            return await loop.create(spec)
+        return await folders.create(spec, self._host.id_mappings)
 
-    async def sweep(self) -> list[str]:
+    async def sweep(self, disk_folder: str | None = None) -> list[str]:
         names = await in_thread(lambda: sorted(state.folder().glob(f"{state.PREFIX}*")))
-        return [
+        removed = [
             path.name.removeprefix(state.PREFIX) for path in names if await remove_orphan(str(path))
         ]
+        return removed + await folders.sweep(disk_folder)
 
     async def close(self) -> None:
         if self._restoring is not None:

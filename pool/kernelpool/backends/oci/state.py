@@ -50,14 +50,23 @@ def new_name() -> str:
 
 
 @contextmanager
+def locked(path: str) -> Iterator[int]:
+    """Hold a folder's lock. Raises OSError if another process has it."""
+    lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield lock
+    finally:
+        os.close(lock)
+
+
+@contextmanager
 def abandoned(path: str) -> Iterator[dict[str, Any] | None]:
     """The plan in a shim's folder, under the folder's lock; or None while the shim lives."""
     plan = None
     with ExitStack() as stack:
         with suppress(OSError):
-            lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            stack.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock = stack.enter_context(locked(path))
             try:
                 plan = json.loads(Path(path, PLAN).read_bytes())
             except (FileNotFoundError, ValueError):

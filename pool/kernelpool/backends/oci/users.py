@@ -22,14 +22,17 @@ def id_mappings(runtime: Runtime) -> Mappings:
     The owner is the sandbox's root, as whom nothing runs. Cells get one of its subordinate ids, so
     they have none of its rights on the host.
     """
-    uid = os.geteuid()
-    if uid == 0:
-        return {}
-    if runtime.gvisor:
+    if runtime.gvisor and os.geteuid():
         raise BackendError(
             "The embedded backend can use gVisor only as root. Run as root, or install runc and "
             "leave `runtime` out."
         )
+    return subordinate_mappings()
+
+
+def subordinate_mappings() -> Mappings:
+    if (uid := os.geteuid()) == 0:
+        return {}
     if not (locate("newuidmap") and locate("newgidmap")):
         raise BackendError(
             "Without root, the embedded backend needs newuidmap and newgidmap: "

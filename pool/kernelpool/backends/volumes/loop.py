@@ -19,7 +19,7 @@ from pathlib import Path
 from ...errors import BackendError
 from ...limits import MIB, max_files
 from ...spec import UID, Spec, VolumeMount
-from ...tasks import in_thread, log
+from ...tasks import in_thread, log, resolve
 from ...text import one_line
 from ..base import Volume
 from ..link import open_unshared
@@ -34,7 +34,6 @@ _CONTROL = "/dev/loop-control"
 _LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
 _AUTOCLEAR, _DIRECT_IO = 4, 16
 _BLOCK, _INODE = 4096, 256
-_EXT4_OWN_RESERVE = 16 * MIB  # or a fiftieth, if that is less
 
 
 def _program(name: str) -> str | None:
@@ -59,37 +58,22 @@ def available() -> bool:
     )
 
 
-class LoopVolume(Volume):
-    hard = True
+class _Device:
+    """Making one blocks. If nobody takes it, its descriptors are collected, and it goes."""
 
     def __init__(self, spec: Spec) -> None:
-        """Blocks. Raises BackendError."""
-        folder = disk_folder(spec)
-        self._floor = spec.disk_reserve + _LEAD
-        self._timer: asyncio.TimerHandle | None = None
-        self._owner = os.getpid()
+        folder = disk_folder(spec.disk_folder)
         try:
-            require_room(free_bytes(folder), self._floor, folder)
+            require_room(free_bytes(folder), spec.disk_reserve + _LEAD, spec, folder)
             with tempfile.TemporaryFile(dir=folder) as file:
-                size = _format(file.fileno(), spec)
-                path = f"/proc/self/fd/{file.fileno()}"
-                self._file = open_unshared(path, os.O_PATH)
-                name = self._attach(file.fileno())
+                self.size = _format(file.fileno(), spec)
+                self.file = open_unshared(f"/proc/self/fd/{file.fileno()}", os.O_PATH)
+                self.name = self._attach(file.fileno())
         except (OSError, subprocess.TimeoutExpired) as error:
             raise BackendError(
                 f"Could not make a workspace on disk in {folder}: {error}. "
                 "Check disk_folder, and lower limits.disk if no file there can be so large."
             ) from error
-        self.mount = VolumeMount("device", f"/dev/{name}")
-        self._settings = Path("/sys/fs/ext4", name)
-        self._blocks = size // _BLOCK
-        self._own_reserve = min(size // 50, _EXT4_OWN_RESERVE) // _BLOCK
-
-    @classmethod
-    async def create(cls, spec: Spec) -> LoopVolume:
-        volume = await in_thread(lambda: cls(spec))  # if cancelled, its descriptors are collected
-        volume.keep_reserve()
-        return volume
 
     def _attach(self, file: int) -> str:
         import fcntl
@@ -108,35 +92,60 @@ class LoopVolume(Volume):
                     if error.errno != errno.EBUSY:  # another process took it first
                         raise
 
-    def keep_reserve(self) -> None:
+    def close(self) -> None:
+        """The last close frees the file, which takes as long as removing it would."""
+        self._device.close()
+        self.file.close()
+
+
+async def create(spec: Spec) -> Volume:
+    return LoopVolume(await in_thread(lambda: _Device(spec)), spec.disk_reserve)
+
+
+class LoopVolume(Volume):
+    hard = True
+
+    def __init__(self, device: _Device, reserve: int) -> None:
+        super().__init__(VolumeMount("device", f"/dev/{device.name}"))
+        self._device = device
+        self._floor = reserve + _LEAD
+        self._settings = Path("/sys/fs/ext4", device.name)
+        self._keep_reserve()
+
+    def _keep_reserve(self) -> None:
         """While the host is short of space, ext4 holds back every free block of the workspace."""
-        self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self.keep_reserve)
+        self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._keep_reserve)
         try:
             # What is still in the page cache has been accepted, and will reach the file.
             pending = int((self._settings / "delayed_allocation_blocks").read_bytes()) * _BLOCK
-            short = free_bytes(self._file.fileno()) - pending < self._floor
+            short = free_bytes(self._device.file.fileno()) - pending < self._floor
             if short or self.host_is_short:  # each new mount begins with the default again
-                held = self._blocks - 1 if short else self._own_reserve
+                size = self._device.size
+                held = (size - 1 if short else _own_reserve(size)) // _BLOCK
                 (self._settings / "reserved_clusters").write_text(str(held))
             if short and not self.host_is_short:
                 log.warning("The host's disk is down to its reserve, so a workspace cannot grow")
             self.host_is_short = short
-        except FileNotFoundError:
-            pass  # no sandbox has it mounted now
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENODEV):  # no sandbox has it mounted now
+                log.error("The reserve of the host's disk cannot be kept: %s", error)
+                resolve(self.breach, "unwatched")
 
     async def remove(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        # The last close frees the file, which takes as long as removing it would.
+        self._timer.cancel()
         await in_thread(self._device.close)
-        await in_thread(self._file.close)
+
+
+def _own_reserve(size: int) -> int:
+    """What ext4 holds back by default."""
+    return min(size // 50, 16 * MIB)
 
 
 def _format(file: int, spec: Spec) -> int:
     """Make the file system, and return its size: the cap, and what ext4 takes for itself."""
     cap, inodes = spec.limits.workspace, max_files(spec.limits) + 16
     size = cap + inodes * _INODE
-    size += min(size // 50, _EXT4_OWN_RESERVE)
+    size += _own_reserve(size)
     size -= size % _BLOCK
     os.ftruncate(file, size)
     # It never outlives a boot, so it needs no journal and no spare superblock.

@@ -11,12 +11,11 @@ from ...limits import format_size
 from ...spec import Spec
 
 
-def disk_folder(spec: Spec | None) -> Path:
-    """Blocks. It is made if it is missing."""
+def disk_folder(chosen: str | None, *, make: bool = True) -> Path:
     try:
-        chosen = spec and spec.disk_folder
         path = Path(chosen) if chosen else cache_folder() / "workspaces"
-        path.mkdir(0o700, parents=True, exist_ok=True)
+        if make:
+            path.mkdir(0o700, parents=True, exist_ok=True)
     except (OSError, RuntimeError) as error:
         raise BackendError(
             f"There is no folder for workspaces on disk: {error}. Set disk_folder."
@@ -29,9 +28,10 @@ def free_bytes(where: int | Path) -> int:
     return space.f_bavail * space.f_frsize
 
 
-def require_room(free: int, reserve: int, where: object) -> None:
-    if free < reserve:
+def require_room(free: int, needed: int, spec: Spec, where: object) -> None:
+    if free < needed:
         raise BackendError(
-            f"The disk of {where} has {format_size(free)} free, and workspaces leave "
-            f"{format_size(reserve)} of it alone. Make room there, or lower disk_reserve."
+            f"The disk of {where} has {format_size(free)} free, too near the reserve of "
+            f"{format_size(spec.disk_reserve)} for another workspace. "
+            "Make room there, or lower disk_reserve."
         )

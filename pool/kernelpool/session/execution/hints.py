@@ -6,7 +6,7 @@ import re
 
 from ...config import Settings
 from ...kernel import Exchange
-from ...limits import MAX_FILES, format_size
+from ...limits import MAX_FILES, Limits, format_size, max_files
 from ...result import CellError
 from ...spec import shared_memory
 from ...text import listing
@@ -34,6 +34,20 @@ def not_returned(exchange: Exchange) -> str:
     more = exchange.outside_count - len(exchange.outside)
     names = listing(exchange.outside) + f" and {more:,} more" * (more > 0)
     return f"Saved outside /workspace, so not returned: {names}. Save results in /workspace."
+
+
+def _disk_is_full(limits: Limits) -> str:
+    workspace, tmp = format_size(limits.workspace), format_size(limits.tmp)
+    if limits.disk:
+        return (
+            f"The disk is full: /workspace holds {workspace} in at most {max_files(limits):,} "
+            f"files, and /tmp {tmp}; ~ is part of /tmp. Remove some files, or raise limits.disk."
+        )
+    return (
+        f"The disk is full: /workspace holds {workspace} and /tmp {tmp}, in at most {MAX_FILES:,} "
+        "files each; ~ is part of /tmp. Remove some files. Both are in memory; the pool's setting "
+        "limits.disk gives a larger workspace, on disk."
+    )
 
 
 def explain(error: CellError | None, printed: str, settings: Settings) -> str | None:
@@ -74,11 +88,9 @@ def explain(error: CellError | None, printed: str, settings: Settings) -> str | 
             f"{format_size(max(shared_memory(limits), limits.tmp))}. Use n_jobs=1, or threads."
         )
     if "No space left on device" in text:
-        return (
-            f"The disk is full: /workspace holds {format_size(limits.workspace)} and /tmp "
-            f"{format_size(limits.tmp)}, in at most {MAX_FILES:,} files each; ~ is part of /tmp. "
-            "Remove some files."
-        )
+        return _disk_is_full(limits)
+    if limits.disk and ("File too large" in text or "File size limit exceeded" in text):
+        return f"No file can be larger than /workspace, which holds {format_size(limits.disk)}."
     if "Too many open files" in text:
         return f"A process may have {limits.open_files} files open. Close them, as `with` does."
     forked = _FORKS.search(error.traceback[-1000:] or text)

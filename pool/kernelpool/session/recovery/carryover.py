@@ -10,7 +10,7 @@ from ...config import Settings
 from ...kernel import Kernel
 from ...kernel.transfer import Transfer
 from ...tasks import Tasks, settled
-from ..losses import Loss
+from ..losses import Loss, PendingLosses
 from .state import RecoveryState
 
 
@@ -49,15 +49,15 @@ class Carryover:
 
     async def collect(self, kernel: Kernel, recovery: RecoveryState, loss: Loss) -> None:
         """Take the files of a kernel that has stopped, and note in `loss` what became of them."""
-        if kernel.volume and kernel.volume.usable:
-            self._volume, self._user, kernel.volume = kernel.volume, kernel, None
+        if (volume := kernel.volume) and await volume.can_hand_over():
+            self._volume, self._user, kernel.volume = volume, kernel, None
             loss.files, loss.report = "handed_over", None
             await recovery.settle()
         elif report := await recovery.salvage(kernel):
             loss.files, loss.report = "salvaged", report
 
     async def next_sandbox(self) -> Kernel:
-        if not (self._volume and self.holds_volume):
+        if not (self._volume and await self._volume.can_hand_over()):
             return await self._source.take(urgent=True)
         self._starting = asyncio.current_task()
         if self._user:
@@ -66,15 +66,17 @@ class Carryover:
         self._user = await self._source.take(urgent=True, volume=self._volume)
         return self._user
 
-    async def restore(self, kernel: Kernel, recovery: RecoveryState, loss: Loss) -> bool:
-        """Give the files to that sandbox. Returns whether `loss` now says something worse."""
+    async def restore(
+        self, kernel: Kernel, recovery: RecoveryState, loss: Loss, pending: PendingLosses
+    ) -> None:
+        """Give the files to that sandbox."""
         if self._volume and kernel is self._user:
-            return False
-        if lost := self._volume is not None:
+            return
+        if self._volume:  # it was lost while it waited
             self.drop()
             loss.files = "older" if recovery.files.count else "unreachable"
+            pending.add(loss)
         await recovery.files.restore(Transfer(kernel, self._settings.control_timeout))
-        return lost
 
     def complete(self, kernel: Kernel) -> bool:
         """The sandbox is the session's now. Returns whether it took over a volume."""

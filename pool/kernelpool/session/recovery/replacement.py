@@ -184,8 +184,7 @@ class SandboxSlot:
     async def _restore(self, kernel: Kernel) -> None:
         recovery, loss = self.recovery, self._loss
         try:
-            if await self._carryover.restore(kernel, recovery, loss):
-                self.losses.add(loss)
+            await self._carryover.restore(kernel, recovery, loss, self.losses)
         except (SandboxEnded, TimeoutError):
             raise
         except OSError as error:  # a smaller workspace, or they collide with what `setup` wrote

@@ -14,7 +14,7 @@ from ...errors import LimitExceeded
 from ...kernel.paths import join, workspace_path
 from ...kernel.transfer import Entry, FileTransfer
 from ...kernel_image.guest.frames import CHUNK
-from ...limits import MAX_FILES, format_size
+from ...limits import MAX_FILES, MORE_ROOM, format_size
 from ...records import FileInfo
 from ...tasks import in_thread
 from . import upload_download
@@ -40,7 +40,7 @@ def check_size(workspace: Workspace, what: object, size: int) -> None:
     if size > (room := workspace.capacity):
         raise LimitExceeded(
             f"{what} is {format_size(size)}, and the workspace holds {format_size(room)}. "
-            "Raise limits.workspace; a mount is the way in for large data."
+            f"Raise {MORE_ROOM}."
         )
 
 

@@ -1,0 +1,1 @@
+from kernel_image.guest.disk_usage import *  # noqa: F403
