@@ -133,10 +133,13 @@ class CheckpointGuard:
         self._examined = kills
         return kills
 
-    def oom_killed(self) -> bool:
-        """Whether the OOM killer has taken anything but a checkpoint."""
+    def other_kills(self) -> int:
+        """How many processes the OOM killer has taken that were not a checkpoint's."""
         kills = self._examine_kills()
-        return kills > self._excused + (self._channel.kills if self._channel else 0)
+        return kills - self._excused - (self._channel.kills if self._channel else 0)
+
+    def excuse(self, kills: int) -> None:
+        self._excused += kills
 
     def hold_cell(self, held: int, in_cell: bool) -> None:
         """Pause a cell that is filling memory. This sends nothing, so it may run during a send."""

@@ -29,13 +29,14 @@ OPEN = 24
 DATA = 25
 ACK = 26
 CLOSE = 27
+CHILD = 28  # both ways: frames of a command or a further kernel. See `children`.
 # From the kernel to the supervisor.
 SYNC = 32
 
 TUNNEL_KINDS = frozenset({OPEN, DATA, ACK, CLOSE})
 KINDS = TUNNEL_KINDS | frozenset(
     {REQUEST, INPUT, INTERRUPT, STOP, CALL, PING}
-    | {STDOUT, STDERR, MESSAGE, CHANGES, DONE, DIED, RETURN, SYNC}
+    | {STDOUT, STDERR, MESSAGE, CHANGES, DONE, DIED, RETURN, CHILD, SYNC}
 )
 MAX_META = 64 * 1024
 MAX_PER_CELL = 100_000

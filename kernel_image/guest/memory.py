@@ -64,6 +64,10 @@ def _process_bytes(pid: int, file: str, name: bytes) -> int:
     return 1024 * int((_read(f"/proc/{pid}/{file}").partition(name)[2].split() or [b"0"])[0])
 
 
+def heap_of(pids: list[int]) -> int:
+    return sum(_process_bytes(pid, "status", b"RssAnon:") for pid in pids)
+
+
 class Memory:
     """Where the cgroup cannot be read (gVisor), every count is 0 and only the engine can tell."""
 
@@ -105,7 +109,7 @@ class Memory:
 
         That is all heap that no other process has, such as what the kernel has since changed.
         """
-        others = _process_bytes(kernel, "status", b"RssAnon:")
+        others = heap_of([kernel])
         for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
             with contextlib.suppress(OSError):
                 if pid != kernel and os.getpgid(pid) != group:

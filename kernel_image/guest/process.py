@@ -50,7 +50,7 @@ def fork_kernel(config: Config, private: tuple[int, ...], launcher: Launcher) ->
         for fd in (*private, link, acks, stdout, stderr, their_stdout, their_stderr):
             os.close(fd)
         control.close()
-        _become_kernel(lambda: launcher.run(config, their_link, their_acks, their_control))
+        become_kernel(lambda: launcher.run(config, their_link, their_acks, their_control))
     their_control.close()
     control.setblocking(False)
     for fd in (their_link, their_acks, their_stdout, their_stderr):
@@ -60,7 +60,7 @@ def fork_kernel(config: Config, private: tuple[int, ...], launcher: Launcher) ->
     return KernelProcess(pid, link, acks, stdout, stderr, control)
 
 
-def _become_kernel(run: Callable[[], None]) -> NoReturn:
+def become_kernel(run: Callable[[], None]) -> NoReturn:
     try:
         os.setsid()
         set_dumpable(True)
@@ -82,14 +82,42 @@ def kill_all(but: int) -> None:
         _signal(pid, signal.SIGCONT if pid == but or _is_spared(pid, but) else signal.SIGKILL)
 
 
-def _is_spared(pid: int, group: int) -> bool:
-    """So is PID 1, and a process that an exec put here, on which a pod's stream may depend."""
+def descendants(ancestor: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        children.setdefault(_family(pid)[0], []).append(pid)
+    found = children.pop(ancestor, [])
+    for pid in found:
+        found += children.pop(pid, [])
+    return found
+
+
+def kill_descendants(ancestor: int) -> None:
+    """It must adopt its orphans. A process that has been sent SIGKILL completes no fork."""
+    killed: set[int] = set()
+    calm = 0
+    while calm < 2:  # a scan can miss a process whose parent ends meanwhile
+        found = {*descendants(ancestor)} - killed
+        for pid in sorted(found):
+            _signal(pid, signal.SIGKILL)
+        killed |= found
+        calm = 0 if found else calm + 1
+
+
+def _family(pid: int) -> tuple[int, int]:
+    """Its parent and its process group, or -1 for each if it has ended."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as stat:
-            parent, its_group = map(int, stat.read().rpartition(b")")[2].split()[1:3])
-        return parent == 0 or its_group == group != 0
+            parent, group = map(int, stat.read().rpartition(b")")[2].split()[1:3])
+        return parent, group
     except (OSError, ValueError):
-        return False
+        return -1, -1
+
+
+def _is_spared(pid: int, group: int) -> bool:
+    """So is PID 1, and a process that an exec put here, on which a pod's stream may depend."""
+    parent, its_group = _family(pid)
+    return parent == 0 or its_group == group != 0
 
 
 def _signal(pid: int, number: int) -> None:

@@ -17,7 +17,7 @@ _IMAGE_HOME = os.path.expanduser("~")
 
 # What libraries keep there for themselves: hidden files, their own folders, and tempfile's names.
 _NO_RESULT = re.compile(
-    r"(^|/)(\.|(joblib|pip|pymp|pytest|polars)[-_/]|tmp\w{8}$)|\.(lock|pid|tmp)$"
+    r"(^|/)(\.|(joblib|pip|pymp|pytest|polars)[-_/]|tmp\w{8}$|Rtmp\w{6}/)|\.(lock|pid|tmp)$"
     r"|/(scikit_learn_data|seaborn-data|nltk_data|__pycache__)/"
 )
 

@@ -23,7 +23,7 @@ from IPython.core.error import UsageError
 from traitlets import Type
 from traitlets.config import Config
 
-from . import background, fences, libraries, nested_loops, operations
+from . import background, environment, fences, libraries, nested_loops, operations
 
 
 def configuration() -> Config:
@@ -54,7 +54,7 @@ class Shell(ZMQInteractiveShell):
     first_path: tuple[str, ...]
 
     def init_environment(self) -> None:
-        os.environ.setdefault("PAGER", "cat")  # and not the base class's forced colours
+        """The base class forces colours."""
 
     def init_user_ns(self) -> None:
         super().init_user_ns()
@@ -159,6 +159,10 @@ class SandboxKernel(IPythonKernel):
             signal.signal(signal.SIGINT, previous)
 
     async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:
+        if variables := parent["content"].pop("kernelpool_env", None):
+            with environment.for_one_cell(variables):
+                await self.execute_request(stream, ident, parent)
+            return
         if "kernelpool_tools" in parent["content"]:
             from . import tools
 

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import select
 import signal
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import frames, resolver, scratch, tunnels
 from .changes import Changes
+from .channel import KernelChannel, Route
 from .checkpoint_guard import CheckpointGuard
 from .config import Config
 from .frames import Frame
@@ -22,13 +24,13 @@ from .memory import Memory
 from .outbox import Outbox
 from .process import Launcher, fork_kernel, kill_all
 from .reactor import Reactor
+from .reports import FileReports
 from .system import read_available, set_dumpable
 from .workspace import Answer, Workspace
 
-FLUSH_SECONDS = 0.01  # output waits this long for company, so a small cell is one write
-IDLE_FLUSH_SECONDS = 0.1
-PIPE_REST_SECONDS = 0.002  # a loop of prints must not wake us for each line
-INTERRUPT_SECONDS = 0.05  # a signal sent sooner could arrive before the cell listens for it
+if TYPE_CHECKING:
+    from .children import Children
+
 WATCH_SECONDS = 0.05
 CLOSE_WATCH_SECONDS = 0.01  # while a checkpoint shares the memory
 IDLE_WATCH_SECONDS = 30.0
@@ -53,41 +55,41 @@ class Supervisor:
 
             self._disk = Disk(config["workspace"], self._reactor, lambda: self._die(cause="disk"))
         scratch.link_image_home()
-        self._kernel = fork_kernel(config, private, launcher)
+        os.chdir(config["workspace"])
+        self._launcher = launcher
+        kernel = fork_kernel(config, private, launcher)
         self._host_frames = frames.Decoder(config["max_body"])
-        self._kernel_frames = frames.Decoder(config["max_body"])
-        self._unsent = bytearray()
-        self._pipes = {self._kernel.stdout: frames.STDOUT, self._kernel.stderr: frames.STDERR}
-        self._outbox = Outbox(config["output"], config["rich_output"], config["max_outputs"])
         self._memory = Memory(config["memory"])
         bounds = (config["workspace"], config["max_files"], config["max_path"])
         self._workspace, self._changes = Workspace(*bounds), Changes(*bounds)
-        self._scratch = scratch.ScratchFiles(config["max_files"], config["max_path"])
+        in_scratch = scratch.ScratchFiles(config["max_files"], config["max_path"])
+        reports = FileReports(config["workspace"], config["max_files"], self._changes, in_scratch)
 
-        self._request = 0  # the id of the request that is running, if one is
-        self._quiet = False  # it is the pool's own, so output keeps waiting for the next cell
-        self._listening = False  # a Jupyter client wants output between cells too
-        self._started = 0.0
-        self._interrupted = False
         self._dead = False
         self._held = 0
         self._watch_interval = WATCH_SECONDS
+        self._excused_at = -math.inf
 
-        self._checkpoints = CheckpointGuard(self._kernel, self._memory, self._reactor, self._send)
+        self._route = Route(self._reactor, self._send, reports)
+        self._kernel = KernelChannel(
+            self._route,
+            Outbox(config["output"], config["rich_output"], config["max_outputs"]),
+            (kernel.link, kernel.acks, kernel.stdout, kernel.stderr),
+            config["max_body"],
+            stands=self._check_kills,
+            on_broken=lambda: self._die(cause="link"),
+        )
+        self._kernel.pid = kernel.pid
+        self._children: Children | None = None
+        self._checkpoints = CheckpointGuard(kernel, self._memory, self._reactor, self._send)
         self._tunnels = tunnels.Tunnels(listeners, config["max_tunnels"], self._reactor, self._send)
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._reactor.watch(from_host, self._on_host)
-        self._reactor.watch(self._kernel.link, self._on_kernel)
         self._reactor.watch(self._signals, self._reap)
         resolver.serve(self._reactor)
-        self._wake_pipes()
         self._reap()
-
-    @property
-    def _in_cell(self) -> bool:
-        return bool(self._request) and not self._quiet
 
     def run(self) -> None:
         self._reactor.run()
@@ -107,19 +109,7 @@ class Supervisor:
         """A busy host can take longer to read than a cell takes to fill the memory."""
         seconds = CLOSE_WATCH_SECONDS if self._checkpoints.writer else None
         if not select.select([], [self._to_host], [], seconds)[1]:
-            self._checkpoints.hold_cell(self._memory.held(), self._in_cell)
-
-    def _to_kernel(self, data: bytes) -> None:
-        self._unsent += data
-        try:
-            del self._unsent[: os.write(self._kernel.link, self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()
-        if self._reactor.watches(self._kernel.link):
-            wanted = select.POLLIN | (select.POLLOUT if self._unsent else 0)
-            self._reactor.watch(self._kernel.link, self._on_kernel, wanted)
+            self._checkpoints.hold_cell(self._memory.held(), self._kernel.in_cell)
 
     # From the host
 
@@ -138,31 +128,25 @@ class Supervisor:
                 self._tunnels.on_frame(frame)
             elif self._dead:
                 pass
-            elif frame.kind == frames.REQUEST:
-                self._begin(frame)
-            elif frame.kind == frames.INPUT:
-                self._to_kernel(frames.encode(*frame))
-            elif frame.kind == frames.INTERRUPT and frame.id == self._request:
-                age = time.monotonic() - self._started
-                self._reactor.after(INTERRUPT_SECONDS - age, self._interrupt)
             elif frame.kind == frames.STOP:
                 self._die(cause="stopped")
+            elif frame.kind == frames.CHILD:
+                self._to_child(frame)
+            elif frame.kind == frames.REQUEST:
+                if "channel" in frame.meta:
+                    self._checkpoints.open(*frame.meta["channel"])
+                self._kernel.on_frame(frame)
+                self._watch_closely()
+            else:
+                self._kernel.on_frame(frame)
 
-    def _begin(self, request: Frame) -> None:
-        if "channel" in request.meta:
-            self._checkpoints.open(*request.meta["channel"])
-        self._to_kernel(frames.encode(*request))
-        self._request, self._quiet = request.id, request.meta.get("quiet", False)
-        self._started, self._interrupted = time.monotonic(), False
-        self._watch_interval = WATCH_SECONDS
-        self._reactor.after(CLOSE_WATCH_SECONDS, self._watch)
-        self._rest_pipes()
-        self._flush_soon()
+    def _to_child(self, frame: Frame) -> None:
+        if not self._children:
+            from .children import Children  # a sandbox that has none need not compile it
 
-    def _interrupt(self) -> None:
-        self._interrupted = True
-        with contextlib.suppress(OSError):
-            os.killpg(self._kernel.pid, signal.SIGINT)
+            self._children = Children(self._config, self._launcher, self._route, self._check_kills)
+        self._children.on_frame(frame)
+        self._watch_closely()
 
     def _call(self, call: Frame) -> bytes:
         arguments = call.meta
@@ -174,7 +158,7 @@ class Supervisor:
             elif name == "echo":
                 answer = {}, call.body
             elif name == "listen":
-                self._listening, answer = True, ({}, b"")
+                self._kernel.listening, answer = True, ({}, b"")
             elif name in ("list", "read", "abort"):
                 answer = getattr(self._workspace, name)(**arguments)
             elif self._dead:
@@ -203,130 +187,49 @@ class Supervisor:
             return frames.encode(frames.RETURN, call.id, meta)
         return frames.encode(frames.RETURN, call.id, *answer)
 
-    # From the kernel
-
-    def _on_kernel(self) -> None:
-        if self._unsent:
-            self._to_kernel(b"")
-        data = read_available(self._kernel.link)
-        if data == b"":
-            # Usually the process is exiting, and its status is the better story.
-            self._reactor.ignore(self._kernel.link)
-            self._reactor.after(2, self._link_broke)
-        # Whatever was printed before these frames were sent is in the pipes by now.
-        self._read_pipes()
-        try:
-            for frame in self._kernel_frames.feed(data or b""):
-                self._on_kernel_frame(frame)
-        except (frames.FrameError, LookupError, TypeError, AttributeError):
-            self._link_broke()
-
-    def _on_kernel_frame(self, frame: Frame) -> None:
-        if frame.kind == frames.SYNC:
-            with contextlib.suppress(OSError):
-                os.write(self._kernel.acks, frame.id.to_bytes(4, "big"))
-        elif frame.kind == frames.DONE:
-            if frame.id == self._request and not self._dead:
-                self._finish(frame)
-        elif frame.kind != frames.MESSAGE:
-            raise frames.FrameError("not a frame that a kernel sends")
-        elif frame.meta["type"] in ("input_request", "execute_input"):
-            if self._request:
-                self._send(self._outbox.take() + frames.encode(*frame))
-        else:
-            self._outbox.add_message(frame)
-            self._flush_soon()
-
-    def _link_broke(self) -> None:
-        self._die(cause="link")
-
-    def _finish(self, done: Frame) -> None:
-        if self._checkpoints.oom_killed():
-            self._die(cause="oom")
-            return
-        output, meta = self._close_request()
-        self._send(output + frames.encode(frames.DONE, done.id, done.meta | meta, done.body))
-
-    def _close_request(self) -> tuple[bytes, dict[str, Any]]:
-        request, self._request = self._request, 0
-        self._reactor.cancel(self._interrupt)
-        if self._quiet or not request:
-            return b"", {}
-        self._reactor.cancel(self._flush)
-        output, meta = self._outbox.finish()
-        if self._interrupted:
-            meta["interrupted"] = True
-        with contextlib.suppress(OSError):
-            if changed := self._changes.take():
-                output += frames.encode(
-                    frames.CHANGES, request, body=frames.dump({"rows": changed})
-                )
-            if outside := self._scratch.take(copied=(path for path, _ in changed)):
-                meta |= {"outside": outside[:3], "outside_count": len(outside)}
-        return output, meta
-
-    def _read_pipes(self) -> int:
-        total = 0
-        for fd, kind in list(self._pipes.items()):
-            data = read_available(fd, 2**20)
-            if data:
-                total += len(data)
-                self._outbox.add_text(kind, data)
-                self._flush_soon()
-            elif data is not None:
-                self._reactor.ignore(fd)
-                del self._pipes[fd]
-        return total
-
-    def _on_pipes(self) -> None:
-        if self._read_pipes() < 16384:
-            self._rest_pipes()
-
-    def _rest_pipes(self) -> None:
-        for fd in self._pipes:
-            self._reactor.ignore(fd)
-        self._reactor.after(PIPE_REST_SECONDS, self._wake_pipes)
-
-    def _wake_pipes(self) -> None:
-        for fd in self._pipes:
-            self._reactor.watch(fd, self._on_pipes)
-
-    def _flush_soon(self) -> None:
-        if self._outbox.has_ready and not self._reactor.is_due(self._flush):
-            if self._in_cell:
-                self._reactor.after(FLUSH_SECONDS, self._flush)
-            elif self._listening:
-                self._reactor.after(IDLE_FLUSH_SECONDS, self._flush)
-
-    def _flush(self) -> None:
-        if self._in_cell:
-            self._send(self._outbox.take())
-        else:
-            self._send(self._outbox.finish()[0] + frames.encode(frames.DONE, body=b"{}"))
-
     # Death
+
+    def _watch_closely(self) -> None:
+        if self._watch_interval > CLOSE_WATCH_SECONDS or not self._reactor.is_due(self._watch):
+            self._watch_interval = CLOSE_WATCH_SECONDS
+            self._reactor.after(CLOSE_WATCH_SECONDS, self._watch)
 
     def _watch(self) -> None:
         held, exhausted = self._memory.check()
-        checkpoint = self._checkpoints.free_memory(held, self._in_cell)
-        if (exhausted and not checkpoint) or self._checkpoints.oom_killed():
+        checkpoint = self._checkpoints.free_memory(held, self._kernel.in_cell)
+        if exhausted and not (checkpoint or (self._children and self._children.free_memory())):
             self._die(cause="oom", thrashing=exhausted == "thrashing")
+        if not self._check_kills():
             return
         # Between cells only a leaking thread or child can fill memory, so look less and less.
         growing, self._held = abs(held - self._held) > 2**18, held
-        backed_off = min(self._watch_interval * 2, IDLE_WATCH_SECONDS)
-        self._watch_interval = WATCH_SECONDS if self._request or growing else backed_off
+        busy = self._kernel.request or growing or (self._children and self._children.busy)
+        backed_off = min(max(self._watch_interval * 2, WATCH_SECONDS), IDLE_WATCH_SECONDS)
+        self._watch_interval = WATCH_SECONDS if busy else backed_off
         self._reactor.after(
             CLOSE_WATCH_SECONDS if checkpoint else self._watch_interval, self._watch
         )
+
+    def _check_kills(self) -> bool:
+        """Whether the kernel goes on. An OOM kill ends it, unless the victim was a child's."""
+        if not self._dead and (kills := self._checkpoints.other_kills()) > 0:
+            if self._children and self._children.explains(kills, self._kernel.in_cell):
+                self._checkpoints.excuse(kills)
+                self._excused_at = time.monotonic()
+            else:
+                self._die(cause="oom")
+        return not self._dead
 
     def _reap(self) -> None:
         """Collect every child that has ended: orphans would otherwise use up the process limit."""
         read_available(self._signals)
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._kernel.pid:
-                    self._die(cause="exit", status=os.waitstatus_to_exitcode(ended[1]))
+                pid, status = ended[0], os.waitstatus_to_exitcode(ended[1])
+                if pid == self._kernel.pid:
+                    self._die(cause="exit", status=status)
+                elif self._children:
+                    self._children.reaped(pid, status)
 
     def _die(self, **why: Any) -> None:
         if self._dead:
@@ -334,18 +237,14 @@ class Supervisor:
         self._dead = True
         in_files = self._memory.in_files()  # before the files that have no name go
         kill_all(but=self._checkpoints.writer)
-        if self._checkpoints.oom_killed():
+        # A kill is counted before its victim has ended, so it may have been put down to a child.
+        misjudged = why.get("status") == -signal.SIGKILL and time.monotonic() < self._excused_at + 2
+        if misjudged or self._checkpoints.other_kills() > 0:
             why = {"cause": "oom" if self._memory.limit_was_reached() else "host_oom"}
-        why["in_files"] = in_files
-        for _ in range(8):  # a socket buffer's worth of last messages
-            self._on_kernel()
-        for fd in (self._kernel.link, *self._pipes):
-            self._reactor.ignore(fd)
-        request, self._quiet = self._request, False
-        output, meta = self._close_request()
-        for action in (self._watch, self._flush, self._wake_pipes):
-            self._reactor.cancel(action)
-        self._send(output + frames.encode(frames.DIED, request, why | meta))
+        self._reactor.cancel(self._watch)
+        if self._children:
+            self._children.end_all()
+        self._kernel.end(why | {"in_files": in_files})
 
 
 def main(config: Config, launcher: Launcher | None = None) -> None:

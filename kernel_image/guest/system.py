@@ -6,6 +6,7 @@ import ctypes
 import os
 
 _PR_SET_DUMPABLE = 4
+_PR_SET_CHILD_SUBREAPER = 36
 _IONBF = 2
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -17,15 +18,24 @@ def set_dumpable(dumpable: bool) -> None:
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_DUMPABLE) failed")
 
 
-def volunteer_for_oom(points: int) -> None:
-    """Make the OOM killer choose this process, and its children, ahead of its parent."""
+def adopt_orphans() -> None:
+    """Descendants whose parent ends become this process's children, and not those of PID 1."""
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def volunteer_for_oom(points: int) -> int:
+    """Make the OOM killer choose this process, and its children, ahead of its parent.
+
+    Returns the points that were added, which a negative number takes back.
+    """
     try:
         with open("/proc/self/oom_score_adj") as file:
             score = int(file.read())
         with open("/proc/self/oom_score_adj", "w") as file:
             file.write(str(min(score + points, 1000)))
+        return min(points, 1000 - score)
     except OSError:
-        pass  # gVisor, where an OOM ends the whole sandbox anyway
+        return 0  # gVisor, where an OOM ends the whole sandbox anyway
 
 
 def unbuffer_c_stdout() -> None:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import scratch, sizing
+from . import environment
 from .config import Config
 from .system import unbuffer_c_stdout
 
@@ -26,45 +26,24 @@ class Booted(NamedTuple):
 
 
 def _prepare_environment(config: Config) -> None:
-    os.chdir(config["workspace"])
     # matplotlib ignores a folder that it cannot write to, and the font cache with it.
-    seed, folder = os.environ.get("MPLCONFIGDIR"), "/tmp/.matplotlib"
-    if seed and os.path.isdir(seed):
+    seed, folder = os.environ.get("MPLCONFIGDIR"), environment.MATPLOTLIB_FOLDER
+    if seed and os.path.isdir(seed) and not os.path.exists(folder):
         shutil.copytree(seed, folder, copy_function=shutil.copyfile)
         os.chmod(folder, 0o700)
-    scratch.move_home()
-    sizing.set_cpu_count(config["threads"])
-    os.environ.update(
-        MPLCONFIGDIR=folder,
-        MPLBACKEND="module://matplotlib_inline.backend_inline",
-        IPYTHONDIR="/tmp/.ipython",
-        XDG_CACHE_HOME="/tmp/.cache",
-        PYTHONUNBUFFERED="1",  # so a child's output is not lost with the child
-        PYTHONDONTWRITEBYTECODE="1",
-        PIP_RETRIES="0",
-        PIP_DISABLE_PIP_VERSION_CHECK="1",
-    )
+    os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    environment.prepare(config)
     if config["packages"]:
         _prepare_packages(config["packages"])
-    os.environ.update(config["env"])
     unbuffer_c_stdout()
     sys.argv = ["ipykernel"]
 
 
 def _prepare_packages(folder: str) -> None:
-    """pip's user scheme: it counts what the image has as installed, and leaves that alone."""
     import sysconfig
 
-    os.environ.update(
-        PYTHONUSERBASE=folder,
-        PATH=f"{os.environ.get('PATH', os.defpath)}:{folder}/bin",
-        PIP_USER="1",
-        PIP_BREAK_SYSTEM_PACKAGES="1",
-        PIP_NO_CACHE_DIR="1",
-        PIP_PROGRESS_BAR="off",
-    )
     site = sysconfig.get_path("purelib", "posix_user", {"userbase": folder})
-    os.makedirs(site)
+    os.makedirs(site, exist_ok=True)
     others = (i for i, path in enumerate(sys.path) if path.endswith("-packages"))
     sys.path.insert(next(others, len(sys.path)), site)
 

@@ -38,8 +38,8 @@ class Identity:
         with open("/proc/self/environ", "rb") as file:
             self._environment = _parse(file.read())
 
-    def renew(self, environment: bytes) -> None:
-        """`environment` is what the engine gave this copy, such as its HOSTNAME."""
+    def renew(self) -> None:
+        """In each kernel."""
         for generator in self._generators:
             if isinstance(generator, random.Random):
                 generator.seed()
@@ -54,9 +54,12 @@ class Identity:
         session.key, session.pid = os.urandom(16).hex().encode(), os.getpid()
         if platform := sys.modules.get("platform"):
             vars(platform)["_uname_cache"] = None
+        vars(threading.main_thread())["_native_id"] = threading.get_native_id()
+
+    def renew_environment(self, environment: bytes) -> None:
+        """`environment` is what the engine gave this copy, such as its HOSTNAME."""
         theirs, ours = self._environment, _parse(environment)
         for name in {*theirs, *ours}:
             if ours.get(name) != theirs.get(name) == os.environb.get(name):
                 os.environb.pop(name, None)
                 os.environb.update({name: ours[name]} if name in ours else {})
-        vars(threading.main_thread())["_native_id"] = threading.get_native_id()

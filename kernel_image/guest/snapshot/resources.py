@@ -39,17 +39,15 @@ class Descriptors:
                 raise Unsuitable(f"the kernel has {path} open")
         self._numbers = [fd for fd in (*self._roles, *self._files) if fd > 2]
 
-    def reserve(self) -> None:
-        """Keep the supervisor from using the numbers, until it has forked the kernel."""
-        for fd in self._numbers:
-            os.dup2(0, fd)
-
-    def release(self) -> None:
-        for fd in self._numbers:
+    def restore(self, link: int, acks: int, control: int) -> None:
+        """These and 1 and 2 are what the placeholders stood for. Nothing else may be open."""
+        real = []
+        for fd in (link, acks, control):
+            real.append(fcntl.fcntl(fd, fcntl.F_DUPFD, max(self._numbers) + 1))
             os.close(fd)
-
-    def restore(self, real: list[int]) -> None:
-        """`real` has the descriptor that each placeholder stood for."""
+        real += (1, 2)
+        for fd in self._numbers:  # so that no file is opened under one of them
+            os.dup2(0, fd)
         for fd, role in self._roles.items():
             if fd > 2:
                 os.dup2(real[role], fd, inheritable=False)
@@ -57,6 +55,8 @@ class Descriptors:
             with open(path, "rb", buffering=0) as file:
                 file.seek(position)
                 os.dup2(file.fileno(), fd, inheritable=False)
+        for fd in real[:3]:
+            os.close(fd)
 
 
 class Files:

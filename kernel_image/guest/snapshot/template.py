@@ -64,6 +64,7 @@ def _make(
     config = order["config"]
     named_folders = set(filter(os.path.isdir, os.environ.values()))  # such as HOME
     scratch.link_image_home()
+    os.chdir(config["workspace"])
     heap.keep_large_blocks()
     with _recording_environment() as names:
         kernel = worker.boot(config, link, acks, control)
@@ -77,20 +78,13 @@ def _make(
     files, libraries, identity = Files(order["folders"]), Libraries(), Identity(kernel.shell.kernel)
     descriptors = Descriptors([link, acks, control.fileno(), 1, 2], private)
 
-    def fork() -> int:
-        if pid := capture.fork():
-            descriptors.release()
-            sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
-        return pid
+    kernel_stderr = sys.stderr
 
     def run(real: Config, link: int, acks: int, control: socket.socket) -> None:
-        descriptors.restore([link, acks, control.fileno(), 1, 2])
-        for fd in (link, acks, control.detach()):
-            os.close(fd)
+        descriptors.restore(link, acks, control.detach())
+        sys.stderr = kernel_stderr
         files.restore()
-        libraries.restore()
-        assert isinstance(saved, bytes)
-        identity.renew(saved)
+        identity.renew()
         config.update(real)
         os.environ.update(real["env"])
         kernel.serve()
@@ -99,8 +93,10 @@ def _make(
     saved = capture.save(order["path"])
     if isinstance(saved, bytes):
         try:
-            descriptors.reserve()
-            supervisor.main(receive(), Launcher(fork, run))
+            sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
+            libraries.restore()
+            identity.renew_environment(saved)
+            supervisor.main(receive(), Launcher(capture.fork, run))
         finally:
             _crash(2)
     report = {

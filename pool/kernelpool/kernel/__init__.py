@@ -1,6 +1,7 @@
 """One running sandbox, as the host sees it: messages, files and the cause of its death."""
 
-from .connection import Death, Kernel
+from .channel import Death
+from .connection import Kernel
 from .exchange import Exchange, Message
 from .launch import COMMAND
 

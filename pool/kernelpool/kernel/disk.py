@@ -12,7 +12,8 @@ from ..kernel_image.guest.disk_usage import MARGIN
 from ..limits import max_files, parse_size
 from ..tasks import settled
 from ..text import one_line
-from .connection import Death, Kernel
+from .channel import Death
+from .connection import Kernel
 
 _PREPARE_SECONDS = 120
 _REASONS = ("size", "files", "host")

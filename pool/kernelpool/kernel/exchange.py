@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,10 +36,18 @@ class Message:
         return _STRUCTURED in self.content
 
     @classmethod
-    def execute(cls, code: str, silent: bool = False, structured: bool = False) -> Message:
-        options = {"silent": silent, "allow_stdin": False, "stop_on_error": False}
+    def execute(
+        cls,
+        code: str,
+        silent: bool = False,
+        structured: bool = False,
+        env: Mapping[str, str] | None = None,
+    ) -> Message:
+        options: dict[str, Any] = {"silent": silent, "allow_stdin": False, "stop_on_error": False}
         if structured:
             options[_STRUCTURED] = True
+        if env:
+            options["kernelpool_env"] = env
         return cls("execute_request", {"code": code} | options)
 
 

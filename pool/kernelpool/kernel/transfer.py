@@ -15,7 +15,8 @@ from ..kernel_image.guest.frames import CHUNK, Frame, FrameError
 from ..limits import MAX_FILES, MIB, MORE_ROOM
 from ..tasks import settled
 from ..text import one_line
-from .connection import Death, Kernel
+from .channel import Death
+from .connection import Kernel
 from .paths import is_relative_path, rows_of
 
 _WINDOW_BYTES = 4 * CHUNK  # the most that an interrupt can find ahead of it
