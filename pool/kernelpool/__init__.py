@@ -1,6 +1,6 @@
 """Warm, stateful, isolated Python kernels for AI agents. Only the names in __all__ are public."""
 
-from .api import AsyncPool, AsyncSession
+from .api import AsyncJob, AsyncPool, AsyncSession
 from .charts import Chart
 from .errors import BackendError, Closed, KernelPoolError, LimitExceeded, PoolBusy
 from .limits import Limits
@@ -8,9 +8,10 @@ from .records import FileInfo, Stats, Variable
 from .remote import connect, connect_async
 from .result import CellError, Image, Result, Table
 from .session import Checkpoint
-from .sync import Pool, Session
+from .sync import Job, Pool, Session
 
 __all__ = [
+    "AsyncJob",
     "AsyncPool",
     "AsyncSession",
     "BackendError",
@@ -20,6 +21,7 @@ __all__ = [
     "Closed",
     "FileInfo",
     "Image",
+    "Job",
     "KernelPoolError",
     "LimitExceeded",
     "Limits",

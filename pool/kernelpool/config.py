@@ -190,10 +190,17 @@ def check_callback(on_output: object) -> None:
         raise TypeError(f"on_output must be callable, not {type(on_output).__name__}.")
 
 
-def check_key(key: object) -> str:
+def check_key(key: object, what: str = "A key") -> str:
     if not (isinstance(key, str) and 1 <= len(key) <= 256 and key.isprintable()):
-        raise ValueError(f"A key is printable text of 1 to 256 characters, not {key!r:.80}.")
+        raise ValueError(f"{what} is printable text of 1 to 256 characters, not {key!r:.80}.")
     return key
+
+
+def check_idempotency_key(key: object) -> str | None:
+    """It travels in a header."""
+    if key is None or (isinstance(key, str) and re.fullmatch("[!-~]([ -~]{0,254}[!-~])?", key)):
+        return key
+    raise ValueError(f"An idempotency key is 1 to 256 printable ASCII characters, not {key!r:.80}.")
 
 
 def names(setting: str, values: object) -> tuple[str, ...]:

@@ -55,6 +55,10 @@ class LimitExceeded(KernelPoolError):
     """A request is over one of the limits in docs/limits.md. Nothing was changed."""
 
 
+class NoSuchJob(KernelPoolError, LookupError):
+    """The session does not know that id."""
+
+
 class SetupError(BackendError, ValueError):
     """The pool's `preload` or `setup` failed: a bad setting, which stops a sandbox starting."""
 

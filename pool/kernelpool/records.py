@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from dataclasses import fields as fields_of
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -41,3 +45,9 @@ class Stats:
     start_failures: int
     last_failure: str | None
     snapshot: str = "off"  # "on", or "off: " and the reason
+
+
+def record_of(kind: type[T], fields: dict[str, Any]) -> T:
+    """Fields that a newer version adds are passed over."""
+    names = (field.name for field in fields_of(kind))  # type: ignore[arg-type]
+    return kind(**{name: fields[name] for name in names if name in fields})

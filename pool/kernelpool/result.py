@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from .charts import Chart
 from .limits import format_size, whole_number
-from .records import FileInfo
+from .records import FileInfo, record_of
 from .rendering import Page, fold_frames
 from .text import listing, one_line, shorten, without_escapes
 
@@ -120,6 +120,18 @@ class Result:
             body = page.text(room - len(error))
         parts = (body, error, self.notice)
         return "\n".join(part for part in parts if part) or shorten("(no output)", max_chars)
+
+
+def result_from_dict(body: dict[str, Any]) -> Result:
+    """The reverse of `to_dict`."""
+    nested = {
+        "error": body["error"] and record_of(CellError, body["error"]),
+        "images": [Image(each["mime"], base64.b64decode(each["data"])) for each in body["images"]],
+        "tables": [record_of(Table, table) for table in body.get("tables", ())],
+        "charts": [record_of(Chart, chart) for chart in body.get("charts", ())],
+        "files": [record_of(FileInfo, file) for file in body["files"]],
+    }
+    return record_of(Result, body | nested)
 
 
 def _error_text(error: CellError, room: int) -> str:

@@ -9,6 +9,8 @@ from urllib.parse import quote, unquote_to_bytes
 # A request that names its lease never reaches, or makes, a later session of the same key.
 LEASE_HEADER = "Kernelpool-Lease"
 SANDBOX_HEADER = "Kernelpool-Sandbox"
+IDEMPOTENCY_HEADER = "Idempotency-Key"
+LONGEST_WAIT = 30  # seconds, for a poll: proxies cut a request that is silent for long
 EVENTS = "text/event-stream"
 BYTES = "application/octet-stream"
 HASH_PREFIX = "sha256:"  # of a token in the settings that is given as its hash

@@ -9,13 +9,25 @@ from ..arguments import CellArguments
 from ..errors import Closed
 from ..records import Stats, Variable
 from ..relay import OutputSink, Running
-from ..result import Result
+from ..result import Output, Result
 from ..session import Checkpoint
 from ..session.host_tools import Toolbox
 from ..session.workspace.files import AsyncFiles
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
+
+
+class JobCore(Protocol):
+    """LocalJob, or RemoteJob. A wait of None seconds has no limit."""
+
+    id: str
+
+    async def read(self, since: int, seconds: float | None) -> tuple[list[Output], bool]:
+        """The outputs from that offset, after a wait if there are none, and whether that is all."""
+
+    async def wait(self, seconds: float | None) -> Result | None: ...
+    async def cancel(self) -> None: ...
 
 
 class SessionCore(Protocol):
@@ -29,6 +41,9 @@ class SessionCore(Protocol):
     @property
     def closed(self) -> Closed | None: ...
     def start(self, cell: CellArguments, sink: OutputSink | None) -> Running[Result]: ...
+    async def submit_job(self, cell: CellArguments, key: str | None) -> JobCore: ...
+    async def job(self, id: str) -> JobCore: ...
+    async def list_jobs(self) -> dict[str, bool]: ...
     async def interrupt(self) -> None: ...
     async def reset(self) -> None: ...
     async def variables(self) -> list[Variable]: ...

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..arguments import CellArguments
-from ..config import check_key
+from ..config import check_idempotency_key, check_key
 from ..records import Variable
 from ..relay import OnOutput, relay
 from ..result import Result
 from ..session import Checkpoint
 from ..session.workspace.files import AsyncFiles
+from .job import AsyncJob
 from .protocols import SessionCore
 
 if TYPE_CHECKING:
@@ -74,6 +75,29 @@ class AsyncSession(SessionBase):
         """
         cell = CellArguments(code, timeout, structured)
         return await relay(lambda sink: self._core.start(cell, sink), on_output)
+
+    async def submit(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        structured: bool = False,
+        idempotency_key: str | None = None,
+    ) -> AsyncJob:
+        """Queue a cell as `run` does, and return at once. It belongs to the session.
+
+        A later call with the same `idempotency_key` runs nothing, and gives the same job.
+        """
+        cell = CellArguments(code, timeout, structured)
+        return AsyncJob(await self._core.submit_job(cell, check_idempotency_key(idempotency_key)))
+
+    async def job(self, id: str) -> AsyncJob:
+        """The job with this id, whoever submitted it. An unknown id raises LookupError."""
+        return AsyncJob(await self._core.job(check_key(id, "A job's id")))
+
+    async def jobs(self) -> list[str]:
+        """The ids of the jobs that it remembers, the oldest first."""
+        return list(await self._core.list_jobs())
 
     async def interrupt(self) -> None:
         """Stop the running cell, if there is one. It gets SIGINT, and is killed if it goes on."""

@@ -12,7 +12,7 @@ from typing import Any
 from ..arguments import CellArguments
 from ..config import HostPath
 from ..limits import Limits
-from ..records import Stats
+from ..records import Stats, record_of
 from ..relay import OutputSink
 from ..result import Result
 from ..session import Checkpoint
@@ -22,7 +22,7 @@ from ..session.workspace.upload_download import chunks_at
 from ..tasks import in_thread, resolve
 from ..wire import EVENTS, to_segment
 from .http_client import HttpClient
-from .replies import NotFound, record_of
+from .replies import NotFound
 from .session import RemoteSession, Request, cell_body, read_cell
 
 CLOSE_SECONDS = 5

@@ -13,16 +13,16 @@ import httpx
 
 from ..arguments import CellArguments
 from ..errors import Closed
-from ..records import Variable
+from ..records import Variable, record_of
 from ..relay import OutputSink, Running
-from ..result import Result
+from ..result import Result, result_from_dict
 from ..session import Checkpoint
 from ..session.workspace.files import AsyncFiles
 from ..tasks import in_thread, write_in_thread
-from ..wire import LEASE_HEADER, SANDBOX_HEADER, to_segment
+from ..wire import IDEMPOTENCY_HEADER, LEASE_HEADER, SANDBOX_HEADER, to_segment
 from .files import RemoteWorkspace
 from .http_client import HttpClient
-from .replies import record_of, result_of
+from .job import RemoteJob
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
@@ -59,6 +59,18 @@ class RemoteSession:
             result, about = await read_cell(self._http, reply, sink)
         self.sandbox_id = about.get("sandbox_id", self.sandbox_id)
         return result
+
+    async def submit_job(self, cell: CellArguments, key: str | None) -> RemoteJob:
+        headers = {} if key is None else {IDEMPOTENCY_HEADER: key}
+        job = await self._ask("POST", "/jobs", body=cell_body(cell), headers=headers)
+        return RemoteJob(job["id"], self._ask)
+
+    async def job(self, id: str) -> RemoteJob:
+        await (job := RemoteJob(id, self._ask)).read(2**31 - 1, 0)
+        return job
+
+    async def list_jobs(self) -> dict[str, bool]:
+        return {job["id"]: job["done"] for job in (await self._ask("GET", "/jobs"))["jobs"]}
 
     async def interrupt(self) -> None:
         await self._ask("POST", "/interrupt")
@@ -103,10 +115,9 @@ class RemoteSession:
         self._http.check_open()
         if self.closed:
             raise Closed(str(self.closed), self.closed.reason)
+        options["headers"] = self._headers | options.get("headers", {})
         try:
-            async with self._http.open(
-                method, self._route + path, body, headers=self._headers, **options
-            ) as reply:
+            async with self._http.open(method, self._route + path, body, **options) as reply:
                 self.sandbox_id = reply.headers.get(SANDBOX_HEADER) or None
                 yield reply
         except Closed as closed:
@@ -129,7 +140,7 @@ async def read_cell(
 ) -> tuple[Result, dict[str, Any]]:
     """The result, and what the stream said of the session."""
     if sink is None:
-        return result_of(await http.read(reply)), {}
+        return result_from_dict(await http.read(reply)), {}
     last: dict[str, Any] = {}
     async for name, data in http.events(reply):
         if name == "output":
@@ -138,4 +149,4 @@ async def read_cell(
             last[name] = data
     if "result" not in last:
         raise http.broken()
-    return result_of(last["result"]), last.get("session", {})
+    return result_from_dict(last["result"]), last.get("session", {})

@@ -11,7 +11,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
-from ..errors import BackendError, Closed, KernelPoolError, KeyInUse, LimitExceeded, PoolBusy
+from ..errors import (
+    BackendError,
+    Closed,
+    KernelPoolError,
+    KeyInUse,
+    LimitExceeded,
+    NoSuchJob,
+    PoolBusy,
+)
 from ..text import one_line
 from ..wire import to_json
 
@@ -78,6 +86,8 @@ def problem_of(error: Exception) -> Problem:
             return Problem(503, str(error), "closed", RETRY_LATER, reason=error.reason)
         case Closed():
             return Problem(410, str(error), "closed", reason=error.reason)
+        case NoSuchJob():
+            return Problem(404, str(error), "no_such_job")
         case KeyInUse():
             return Problem(409, str(error), "key_in_use", RETRY_LATER)
         case BackendError():

@@ -14,7 +14,7 @@ from .workspace.host_copy import CopyReport
 class Stopped(NamedTuple):
     """The host ended the kernel."""
 
-    reason: Literal["timeout", "interrupted", "ignored_interrupt", "no_answer"]
+    reason: Literal["timeout", "interrupted", "ignored_interrupt", "no_answer", "shutdown"]
     seconds: float = 0  # the deadline
 
 

@@ -19,10 +19,18 @@ _SIGNALS = (
     "TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
 )
 NOT_STARTED = "Interrupted: the cell was stopped before it began. Nothing has changed."
+SHUTDOWN = "Interrupted: the pool was closed, as its service or program is shutting down."
+JOB_CANCELLED = "Interrupted: the job was cancelled before it began. Nothing has changed."
+JOB_UNKNOWN = (
+    "Crashed: the service or program stopped before this job's result was saved. The job may have "
+    "run in whole, in part or not at all, and it is not run again."
+)
+JOB_OUTPUT_DROPPED = "This job's output is no longer kept, as later jobs needed the room."
 SUPERSEDED = "The session was closed, and its key has a newer one."
 _STOPS = {
     "interrupted": "Interrupted: the cell was stopped before it finished.",
     "ignored_interrupt": "Interrupted: the cell did not stop when asked, so it was killed.",
+    "shutdown": SHUTDOWN,
     "no_answer": "The kernel stopped answering between cells, so it was killed.",
 }
 FAILURES = {  # each follows "because"
@@ -60,6 +68,12 @@ def ending(reason: str, settings: Settings) -> str:
         "unsaved": "The session's latest state could not be written to the store, and was dropped.",
         "stored_lifetime": "The stored session for this key had reached its lifetime.",
     }[reason]
+
+
+def job_failed(error: BaseException) -> str:
+    """For a job whose call raised, which it does only before it has run anything."""
+    closed = isinstance(error, Closed) and error.reason == "pool_closed"
+    return f"{SHUTDOWN if closed else f'Interrupted: {error}'} The job had not begun."
 
 
 def stale(status: str, last_cell: str | None, settings: Settings) -> str:
@@ -123,6 +137,8 @@ def _cause(cause: object, settings: Settings) -> tuple[str, str]:
             return _stop(cause)
         case Ended():
             return ending(cause.reason, settings), ""
+        case Closed(reason="pool_closed"):
+            return SHUTDOWN, ""
         case Closed():
             return f"Interrupted: {cause}", ""
     return "", ""

@@ -17,7 +17,7 @@ from ..errors import Closed, LimitExceeded, StoreError, check_process, pool_clos
 from ..kernel import Kernel, Message
 from ..kernel.transfer import Transfer
 from ..records import Variable
-from ..relay import OutputSink, Running
+from ..relay import OutputSink, Running, Start
 from ..result import Result
 from ..tasks import Tasks, check_loop, log
 from . import notices
@@ -26,6 +26,7 @@ from .execution.cell import Cell
 from .execution.queue import RequestQueue
 from .expiry import Expiry
 from .history import History
+from .jobs import Jobs, LocalJob
 from .lifecycle import Lifecycle, State, Trigger
 from .losses import Ended, Loss
 from .recovery.autosave import Autosave
@@ -102,6 +103,7 @@ class LocalSession:
         )
         self.slot.on_salvage = self._autosave.changed
         self._history = History()
+        self._jobs = Jobs(tasks, self.expiry.held, self._store)
         self._resuming: asyncio.Task[None] | None = None
         self._waking_cells: set[Cell] = set()
 
@@ -149,7 +151,13 @@ class LocalSession:
         self.check_open()
         cell.on_output = sink
         task = self._tasks.spawn(self._perform(cell), awaited=True)
-        return Running(task, lambda: cell.abandon(self.slot))
+
+        def abandon() -> None:
+            cell.abandon(self.slot)
+            if self._queue.current is not cell:  # it need not wait for its turn to do nothing
+                task.cancel()
+
+        return Running(task, abandon)
 
     async def request(self, cell: Cell, sink: OutputSink | None = None) -> Result:
         return await self.submit(cell, sink).result()
@@ -194,6 +202,24 @@ class LocalSession:
                 return History(stored.state.history).notebook()
             await self.resume()
             return self._history.notebook()
+
+    # Jobs
+
+    async def submit_job(self, cell: CellArguments, key: str | None) -> LocalJob:
+        return await self.submit_call(lambda sink: self.start(cell, sink), cell, key)
+
+    async def submit_call(self, start: Start[Result], request: object, key: str | None) -> LocalJob:
+        with self.in_use():
+            await self.resume()
+            return await self._jobs.submit(start, request, key)
+
+    async def job(self, id: str) -> LocalJob:
+        with self.in_use(), self._unless_superseded():
+            return await self._jobs.get(id)
+
+    async def list_jobs(self) -> dict[str, bool]:
+        with self.in_use(), self._unless_superseded():
+            return await self._jobs.list()
 
     # For the workspace
 
@@ -299,6 +325,8 @@ class LocalSession:
             return
         self.lifecycle.fire(Trigger.SUSPEND)
         try:
+            if not last:
+                await self._jobs.flush()
             async with self._queue.turn():
                 status = await self._store.save_to_sleep(
                     insist or last, last, lambda: last or self.lifecycle.state is State.SUSPENDING
@@ -316,6 +344,7 @@ class LocalSession:
             self._autosave.stop()
             self.slot.clear("asleep")
             self._history = History()
+            self._jobs.unload()
             self._store.release(status)
             self._owner.release_slot(self, "asleep")
 
@@ -373,6 +402,7 @@ class LocalSession:
         self.slot.draining = True
         self.slot.cancel_replacement()
         if self.running:
+            self.running.shutting_down = True
             self.running.halt()
 
     async def close(self) -> None:

@@ -30,6 +30,7 @@ from .manifest import Damaged, Manifest, Packer, Ref, check_blob, unpack
 
 _HASH = re.compile("[0-9a-f]{64}")
 _FORMAT_1 = (".asleep", ".awake")
+_JOB = "job-"
 _PARTIAL_SECONDS = 3600
 _TOMBSTONE_SECONDS = 7 * 24 * 3600
 _LOCK_SECONDS = 0.25  # a reader, or another pool's clean-up, holds a lock for a moment
@@ -139,6 +140,9 @@ class Folder:
             return unpack(head.manifest, lambda ref: self.read(home, ref), whole=whole)
         except Damaged as problem:
             raise ValueError(_unreadable(home / "manifest", problem)) from None
+
+    def jobs(self, home: Path) -> list[bytes]:
+        return [path.read_bytes() for path in home.glob(f"{_JOB}*")]
 
     def tombstone(self, home: Path) -> str | None:
         """Why the key's last state went, if nobody closed it."""
@@ -293,6 +297,7 @@ class Claim:
             time.sleep(0.01)
         try:
             head = _head(home)
+            self._jobs = {path.name: path.stat().st_size for path in home.glob(f"{_JOB}*")}
         except OSError:
             self.lock.close()
             raise
@@ -376,11 +381,26 @@ class Claim:
         self._remove_all_but()
         for path in map(home.with_suffix, _FORMAT_1):
             path.unlink(missing_ok=True)
-        self._folder.set_size(home, len(encoded) + sum(self._blobs.values()))
+        self._folder.set_size(home, len(encoded) + self._size())
         self._folder.make_room()
 
+    def save_job(self, id: str, record: bytes | None) -> None:
+        path = self._home / f"{_JOB}{id}"
+        if record is None:
+            path.unlink(missing_ok=True)
+            self._jobs.pop(path.name, None)
+        else:
+            _write(path, record)
+            self._jobs[path.name] = len(record)
+        _sync_folder(self._home)
+        self._folder.set_size(self._home, self._size())
+
+    def _size(self) -> int:
+        return sum(self._blobs.values()) + sum(self._jobs.values())
+
     def _remove_all_but(self, *names: str) -> None:
-        for name in set(os.listdir(self._home)) - {"lock", "manifest", *names, *self._blobs}:
+        kept = {"lock", "manifest", *names, *self._blobs, *self._jobs}
+        for name in set(os.listdir(self._home)) - kept:
             (self._home / name).unlink()
 
     def clear(self) -> None:
@@ -390,7 +410,7 @@ class Claim:
         self._blobs, self._packer = {}, Packer()
         self._remove_all_but()
         _sync_folder(self._home)
-        self._folder.set_size(self._home, 0)
+        self._folder.set_size(self._home, self._size())
 
     def delete(self, reason: str | None = None) -> None:
         """The state and the key. With a `reason`, the key's next session is told of it."""

@@ -132,6 +132,17 @@ class Record:
     def _claim_of(self, lease: str) -> Claim | None:
         return self._claim if self._owner == lease else None
 
+    def _owned(self, lease: str) -> Claim:
+        if not (claim := self._claim_of(lease)):
+            raise Closed("The session was closed.")
+        return claim
+
+    def _readable(self, lease: str) -> Head | None:
+        if not self._claim and is_claimed(self._home):
+            raise key_in_use(self._folder)
+        _check_lease(head := self._folder.head(self._home), lease)
+        return head
+
     def _take(self, lease: str) -> Claim:
         """Own the key, unless it has passed to another lease."""
         if not self._claim:
@@ -174,8 +185,7 @@ class Record:
 
     async def save(self, lease: str, state: SavedState, *, or_clear: bool = False) -> None:
         def job() -> None:
-            if not (claim := self._claim_of(lease)):
-                raise Closed("The session was closed.")
+            claim = self._owned(lease)
             try:
                 claim.save(self._key, lease, state)
             except OSError:
@@ -187,6 +197,17 @@ class Record:
 
         self._size = state.size
         await self._queue(job, "written", state.size)
+
+    async def load_jobs(self, lease: str) -> list[bytes]:
+        def job() -> list[bytes]:
+            known = self._claim_of(lease) or self._readable(lease)
+            return self._folder.jobs(self._home) if known else []
+
+        return await self._queue(job, "read")
+
+    async def save_job(self, lease: str, id: str, record: bytes | None) -> None:
+        size = len(record or b"")
+        await self._queue(lambda: self._owned(lease).save_job(id, record), "written", size)
 
     def release(self, lease: str, status: Status | None) -> None:
         self._queue(lambda: self._release(lease, status), "written", awaited=False)
@@ -206,9 +227,7 @@ class Record:
 
     async def browse(self, lease: str) -> StoredSession | None:
         def job() -> StoredSession | None:
-            if not self._claim and is_claimed(self._home):
-                raise key_in_use(self._folder)
-            _check_lease(head := self._folder.head(self._home), lease)
+            head = self._readable(lease)
             state = head and head.manifest and self._folder.load(self._home, head, whole=False)
             if not (head and head.manifest and state):
                 return None

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -74,6 +74,15 @@ class Portal:
             return Running(task, abandon)
 
         return self.relay(start, None)
+
+    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        """None of the items may be None."""
+
+        async def advance() -> T | None:
+            return await anext(items, None)
+
+        while (item := self.call(advance)) is not None:
+            yield item
 
     def relay(self, start: Start[T], on_output: OnOutput | None) -> T:
         """Start a call on the loop, and wait for it. `on_output` is called on this thread."""

@@ -7,16 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from ..api.job import AsyncJob
 from ..api.protocols import SessionCore
 from ..api.session import AsyncSession, SessionBase
 from ..arguments import CellArguments
-from ..config import HostPath, check_key
+from ..config import HostPath, check_idempotency_key, check_key
 from ..errors import Closed
 from ..records import FileInfo, Variable
 from ..relay import OnOutput
 from ..result import Result
 from ..session import Checkpoint, LocalSession
 from ..session.workspace.files import AsyncFiles
+from .job import Job
 from .portal import Portal, documented_as
 
 if TYPE_CHECKING:
@@ -94,6 +96,25 @@ class Session(SessionBase):
         """
         cell = CellArguments(code, timeout, structured)
         return self._portal.relay(lambda sink: self._core.start(cell, sink), on_output)
+
+    def submit(
+        self,
+        code: str,
+        *,
+        timeout: float | None = None,
+        structured: bool = False,
+        idempotency_key: str | None = None,
+    ) -> Job:
+        cell, key = CellArguments(code, timeout, structured), check_idempotency_key(idempotency_key)
+        core = self._portal.call(lambda: self._core.submit_job(cell, key))
+        return Job(AsyncJob(core), self._portal, self)
+
+    def job(self, id: str) -> Job:
+        core = self._portal.call(lambda: self._core.job(check_key(id, "A job's id")))
+        return Job(AsyncJob(core), self._portal, self)
+
+    def jobs(self) -> list[str]:
+        return list(self._portal.call(self._core.list_jobs))
 
     def interrupt(self) -> None:
         self._portal.call(self._core.interrupt)

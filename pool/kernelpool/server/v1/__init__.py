@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import collections
 from importlib.metadata import version
 
 from fastapi import FastAPI
 from starlette.types import Message, Receive, Scope, Send
 
+from ...session.jobs import Jobs
+from ...tasks import Tasks
 from ...wire import SANDBOX_HEADER
 from ..frontend import MAX_BODY, Frontend, new_api
 from ..service import Service
-from . import cells, files, schemas, sessions, state
+from . import cells, files, jobs, schemas, sessions, state
 from .lookup import SESSION
 
 
@@ -24,7 +27,8 @@ def api_of(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     api.state.service = service
-    for module in (cells, sessions, files, state):
+    api.state.jobs = collections.defaultdict(lambda: Jobs(Tasks()))  # by tenant, for /v1/run
+    for module in (cells, jobs, sessions, files, state):
         api.include_router(module.router, prefix="/v1")
     schemas.declare_token(api)
     return api

@@ -1,11 +1,9 @@
 """Running cells."""
 
-from typing import Any
-
 from fastapi import APIRouter, Request, Response
 
 from ...arguments import CellArguments
-from ...relay import relay
+from ...relay import OutputSink, Running, relay
 from ...result import Result
 from ...session import LocalSession
 from ...session.execution.cell import Cell as Execution
@@ -14,6 +12,7 @@ from ..problems import Json
 from ..results import render
 from . import schemas
 from .lookup import describe, find
+from .replies import IdempotencyKey, reply_with_job, result_body
 from .schemas import Cell, Key
 from .streams import Emit, Events, wants_events
 
@@ -25,16 +24,21 @@ _RESULT = schemas.reply_of(
 
 
 @router.post("/sessions/{key}/run", responses=_RESULT)
-async def run(request: Request, key: Key, cell: Cell) -> Response:
+async def run(
+    request: Request, key: Key, cell: Cell, idempotency_key: IdempotencyKey = None
+) -> Response:
     """Run a cell in the key's session, which is made on first use. Hanging up stops the cell."""
     arguments = CellArguments(**dict(cell))
     tenant_of(request).check_timeout(cell.timeout)
 
     async def work() -> Response:
         session = await find(request, key, create=True)
+        if idempotency_key is not None:
+            job = await session.submit_job(arguments, idempotency_key)
+            return await reply_with_job(request, job)
         execution = session.cell(arguments)
         if not wants_events(request):
-            return Json(await render(_body, await session.request(execution)))
+            return Json(await render(result_body, await session.request(execution)))
         with session.in_use():
             await session.resume(execution)  # a full pool is a 429, and not an event
         return Events(lambda emit: _stream(request, session, execution, emit))
@@ -43,19 +47,38 @@ async def run(request: Request, key: Key, cell: Cell) -> Response:
 
 
 @router.post("/run", responses=_RESULT)
-async def run_once(request: Request, cell: Cell) -> Response:
+async def run_once(
+    request: Request, cell: Cell, idempotency_key: IdempotencyKey = None
+) -> Response:
     """Run one cell in a sandbox of its own."""
     arguments = CellArguments(**dict(cell))
     tenant_of(request).check_timeout(cell.timeout)
+    if idempotency_key is not None:
+        return await while_connected(request, _run_once_as_job(request, arguments, idempotency_key))
     session = await while_connected(request, tenant_of(request).lease_for_one())
     execution = session.cell(arguments)
     if wants_events(request):
         return Events(lambda emit: _stream(request, session, execution, emit), session.end)
     try:
         result = await while_connected(request, session.request(execution))
-        return Json(await render(_body, result))
+        return Json(await render(result_body, result))
     finally:
         session.end()
+
+
+async def _run_once_as_job(request: Request, arguments: CellArguments, key: str) -> Response:
+    tenant = tenant_of(request)
+
+    async def run(sink: OutputSink | None) -> Result:
+        session = await tenant.lease_for_one()
+        try:
+            return await session.start(arguments, sink).result()
+        finally:
+            session.end()
+
+    jobs = request.app.state.jobs[tenant.id]
+    job = await jobs.submit(lambda sink: Running.of(run(sink)), arguments, key)
+    return await reply_with_job(request, job)
 
 
 @router.post("/sessions/{key}/interrupt", status_code=204)
@@ -67,8 +90,4 @@ async def interrupt(request: Request, key: Key) -> None:
 async def _stream(request: Request, session: LocalSession, cell: Execution, emit: Emit) -> None:
     result = await relay(lambda sink: session.submit(cell, sink), lambda item: emit("output", item))
     await emit("session", describe(request, session))
-    await emit("result", await render(_body, result))
-
-
-def _body(result: Result) -> dict[str, Any]:
-    return result.to_dict() | {"text": result.to_text()}
+    await emit("result", await render(result_body, result))

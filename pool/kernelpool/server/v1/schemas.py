@@ -83,6 +83,25 @@ class Result(BaseModel):
     text: str = Field(description="The result for a model to read.")
 
 
+class JobRow(BaseModel):
+    id: str
+    done: bool
+
+
+class Job(JobRow):
+    result: Result | None
+
+
+class Jobs(BaseModel):
+    jobs: list[JobRow]
+
+
+class JobOutputs(BaseModel):
+    outputs: list[dict[str, Any]] = Field(description="In nbformat's shapes.")
+    next: int = Field(description="The `since` of the next request.")
+    done: bool = Field(description="There will be no more.")
+
+
 class Entry(WrittenFile):
     type: Literal["file", "folder", "other"]
 

@@ -46,6 +46,7 @@ class Cell:
         self.request = request
         self.reply: dict[str, Any] | None = None
         self.halted: Halt | None = None
+        self.shutting_down = False  # the reason for an interrupt
         self.quiet = quiet
         self.on_output: Callable[[Output], None] | None = None
         self.output_size = 0
@@ -152,6 +153,8 @@ class Cell:
     def _stop(self, if_interrupted: Literal["interrupted", "ignored_interrupt"]) -> Stopped:
         if self.quiet:
             return Stopped("no_answer")
+        if self.shutting_down and self.halted != "timeout":
+            return Stopped("shutdown")
         return Stopped("timeout" if self.halted == "timeout" else if_interrupted, self._timeout)
 
     def _attribute_to_halt(self, death: Death, exchange: Exchange, slot: SandboxSlot) -> Death:

@@ -73,6 +73,12 @@ class Persistence:
                 await self.save(state)
         return "asleep"
 
+    async def load_jobs(self) -> list[bytes]:
+        return await self._record.load_jobs(self._lease)
+
+    async def save_job(self, id: str, record: bytes | None) -> None:
+        await self._record.save_job(self._lease, id, record)
+
     def release(self, status: Status | None) -> None:
         self._record.release(self._lease, status)
 

@@ -57,6 +57,12 @@ class SessionRecord(Protocol):
     async def save(self, lease: str, state: SavedState, *, or_clear: bool = False) -> None:
         """The owner's. With `or_clear`, it is enough that the earlier state goes."""
 
+    async def load_jobs(self, lease: str) -> list[bytes]:
+        """The record of each job, in any order. The caller need not be the owner."""
+
+    async def save_job(self, lease: str, id: str, record: bytes | None) -> None:
+        """The owner's. None deletes the record."""
+
     def release(self, lease: str, status: Status | None) -> None:
         """Stop being the owner, in the background. None leaves the key as it was acquired."""
 
