@@ -39,6 +39,10 @@ def test_jobs_page_runs(tmp_path):
     assert run_blocks("docs/jobs.md", tmp_path) == "0\n1\n2\n"
 
 
+def test_profiles_page_runs(tmp_path):
+    assert run_blocks("docs/profiles.md", tmp_path) == "large {'user': '7'} 'eu'\n"
+
+
 def test_checkpoints_page_runs(tmp_path):
     run_blocks("docs/checkpoints.md", tmp_path)
     assert (tmp_path / "chat.checkpoint").exists()

@@ -233,6 +233,13 @@ def baseline(shell: Any) -> dict[str, Any]:
     return {}
 
 
+def environment(shell: Any, env: dict[str, str]) -> dict[str, Any]:
+    """Set the lease's own variables. They join the baseline, so that no checkpoint holds them."""
+    _write_environment(sys.modules["os"], env)
+    _baseline["os.environ"].update(env)
+    return {}
+
+
 def changes(name: str) -> Changes | None:
     kind = KINDS[name]
     if not (module := sys.modules.get(kind.module)):

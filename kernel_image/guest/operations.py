@@ -12,6 +12,7 @@ _MODULES = {
     "variables": "namespace",
     "scale": "pictures",
     "baseline": "module_state",
+    "environment": "module_state",
     "checkpoint": "checkpoints",
     "restore": "checkpoints",
 }

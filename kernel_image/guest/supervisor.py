@@ -157,6 +157,9 @@ class Supervisor:
                 answer = {"held": self._memory.held()}, b""
             elif name == "echo":
                 answer = {}, call.body
+            elif name == "environment":
+                self._config["env"].update(frames.load(call.body))
+                answer = {}, b""
             elif name == "listen":
                 self._kernel.listening, answer = True, ({}, b"")
             elif name in ("list", "read", "abort"):

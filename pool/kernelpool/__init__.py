@@ -2,9 +2,10 @@
 
 from .api import AsyncJob, AsyncPool, AsyncSession
 from .charts import Chart
+from .config import Profile
 from .errors import BackendError, Closed, KernelPoolError, LimitExceeded, PoolBusy
 from .limits import Limits
-from .records import FileInfo, Stats, Variable
+from .records import FileInfo, ProfileStats, Stats, Variable
 from .remote import connect, connect_async
 from .result import CellError, Image, Result, Table
 from .session import Checkpoint
@@ -27,6 +28,8 @@ __all__ = [
     "Limits",
     "Pool",
     "PoolBusy",
+    "Profile",
+    "ProfileStats",
     "Result",
     "Session",
     "Stats",

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from .allowlist import Allowlist
-from .errors import LimitExceeded
+from .errors import BackendError, LimitExceeded
+from .groups import DEFAULT_PROFILE
 from .limits import MAX_CODE_BYTES, MIB, Limits, format_size, parse_size, real_number, whole_number
 from .spec import WAIVABLE
 
@@ -32,6 +34,34 @@ def _setting(default: _T, group: str, parser: str, help: str, *, secret: bool = 
     """`parser` names one in cli/parsers.py. A "?" after it lets the command line say "none"."""
     metadata = {"group": group, "parser": parser, "help": help}
     return field(default=default, repr=not secret, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """A kind of sandbox that a lease can choose by name. Each field is as for Pool.
+
+    One that is left as None is the pool's, and one that is given replaces the pool's whole.
+    """
+
+    limits: Limits | None = None
+    image: str | None = None
+    timeout: float | None = None
+    setup: str | None = field(default=None, repr=False)
+    mounts: Mapping[str, str] | Mapping[os.PathLike[str], str] | None = None
+    allow_hosts: Iterable[str] | None = None
+    warm: int | None = None
+    preload: Iterable[str] | None = None
+    env: Mapping[str, str] | None = field(default=None, repr=False)
+    runtime: str | None = None
+
+    def __post_init__(self) -> None:
+        checked = Settings(**(given := _given(self)))
+        for name in given:
+            object.__setattr__(self, name, getattr(checked, name))
+
+
+def _given(profile: Profile) -> Options:
+    return {name: value for name, value in vars(profile).items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +108,14 @@ class Settings:
         "2g", ENGINE, "SIZE", "How much of the host's disk the workspaces leave free."
     )
     warm: int = _setting(2, LEASES, "INTEGER", "Sandboxes kept ready.")
+    profiles: Mapping[str, Profile] | None = _setting(
+        None, LEASES, "PROFILES", "Further kinds of sandbox, which a lease chooses by name."
+    )
     max_sessions: int | None = _setting(
         None, LEASES, "INTEGER?", "Leases at once; by memory if not set."
+    )
+    max_memory: int | str | None = _setting(
+        None, LEASES, "SIZE?", "All leases' memory limits together; twice the machine's if not set."
     )
     max_waiting: int = _setting(256, LEASES, "INTEGER", "Callers that may wait for a lease.")
     lease_timeout: float = _setting(30, LEASES, "SECONDS", "How long a caller waits for a lease.")
@@ -134,10 +170,19 @@ class Settings:
             object.__setattr__(self, "preload", _modules(self.preload))
         hosts = Allowlist(names("allow_hosts", self.allow_hosts or ()))
         object.__setattr__(self, "allow_hosts", hosts.entries)
-        object.__setattr__(self, "env", _environment(self.env))
+        object.__setattr__(self, "env", check_environment(self.env))
         object.__setattr__(self, "waive", _waived(self.waive))
         object.__setattr__(self, "pull_secrets", names("pull_secrets", self.pull_secrets or ()))
         _check_placement(self)
+        object.__setattr__(self, "profiles", _profiles(self.profiles))
+        _check_memory(self)
+
+    def by_profile(self) -> dict[str, Settings]:
+        """The settings of each profile, the default first."""
+        return {DEFAULT_PROFILE: self} | {
+            name: replace(self, profiles=None, **_given(profile))
+            for name, profile in (self.profiles or {}).items()
+        }
 
     @property
     def control_timeout(self) -> float:
@@ -203,6 +248,52 @@ def check_idempotency_key(key: object) -> str | None:
     raise ValueError(f"An idempotency key is 1 to 256 printable ASCII characters, not {key!r:.80}.")
 
 
+def check_profile_name(name: object) -> str:
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", name, re.A)):
+        raise ValueError(
+            f"A profile's name is 1 to 64 letters, digits, '_' and '-', not {name!r:.80}."
+        )
+    return name
+
+
+@contextlib.contextmanager
+def naming_profile(name: str) -> Iterator[None]:
+    """An error in a profile's settings says which profile it is."""
+    try:
+        yield
+    except (BackendError, ValueError) as error:
+        if name != DEFAULT_PROFILE:
+            error.args = (f"In the profile {name!r}: {error}",)
+        raise
+
+
+def _profiles(profiles: object) -> dict[str, Profile]:
+    if profiles is None:
+        return {}
+    if not isinstance(profiles, Mapping) or not all(
+        isinstance(profile, Profile) for profile in profiles.values()
+    ):
+        raise ValueError("profiles must map names to profiles, as in {'large': Profile(...)}.")
+    if DEFAULT_PROFILE in map(check_profile_name, profiles):
+        raise ValueError(
+            f"The profile {DEFAULT_PROFILE!r} is the pool's own settings. "
+            "Set those instead, or give this profile another name."
+        )
+    return dict(profiles)
+
+
+def _check_memory(settings: Settings) -> None:
+    if settings.max_memory is not None:
+        most = parse_size("max_memory", settings.max_memory)
+        given = {name: profile.limits for name, profile in (settings.profiles or {}).items()}
+        for name, limits in {DEFAULT_PROFILE: settings.limits, **given}.items():
+            if limits and limits.memory > most:
+                raise ValueError(
+                    f"max_memory={settings.max_memory!r} is less than the "
+                    f"{format_size(limits.memory)} of one sandbox of the profile {name!r}."
+                )
+
+
 def names(setting: str, values: object) -> tuple[str, ...]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise ValueError(f"{setting}={values!r} must be a list of names.")
@@ -243,7 +334,7 @@ def _check_placement(settings: Settings) -> None:
             raise ValueError(f"{name} is only for a cluster. Set backend='kubernetes' too.")
 
 
-def _environment(env: object) -> dict[str, str]:
+def check_environment(env: object) -> dict[str, str]:
     if env is None:
         return {}
     if not isinstance(env, Mapping):

@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 import shlex
 import sys
+from typing import Literal
+
+BusyLimit = Literal["pool", "memory", "tenant", "queue", "start"]
 
 
 class KernelPoolError(Exception):
@@ -12,7 +15,7 @@ class KernelPoolError(Exception):
 
 
 class PoolBusy(KernelPoolError):
-    """No session came free in time, or the queue is full."""
+    """No session came free in time, or the queue is full. `limit` says what was in the way."""
 
     def __init__(
         self,
@@ -21,12 +24,14 @@ class PoolBusy(KernelPoolError):
         max_sessions: int = 0,
         waiting: int = 0,
         last_failure: str | None = None,
+        limit: BusyLimit = "pool",
     ) -> None:
         super().__init__(message)
         self.leased = leased
         self.max_sessions = max_sessions
         self.waiting = waiting
         self.last_failure = last_failure
+        self.limit = limit
 
 
 class Closed(KernelPoolError):
@@ -57,6 +62,10 @@ class LimitExceeded(KernelPoolError):
 
 class NoSuchJob(KernelPoolError, LookupError):
     """The session does not know that id."""
+
+
+class ProfileNotAllowed(KernelPoolError, ValueError):
+    """The tenant may not use that profile."""
 
 
 class SetupError(BackendError, ValueError):

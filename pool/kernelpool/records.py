@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from dataclasses import fields as fields_of
 from typing import Any, TypeVar
 
@@ -28,6 +28,18 @@ class Variable:
 
 
 @dataclass(frozen=True)
+class ProfileStats:
+    """One profile's part of the pool's counts."""
+
+    warm: int
+    starting: int
+    leased: int
+    waiting: int
+    memory_limit: int  # of each sandbox, in bytes
+    snapshot: str
+
+
+@dataclass(frozen=True)
 class Stats:
     """The pool at one moment. The totals count from when it opened."""
 
@@ -44,10 +56,12 @@ class Stats:
     ends: dict[str, int]  # destroyed sandboxes, by reason
     start_failures: int
     last_failure: str | None
-    snapshot: str = "off"  # "on", or "off: " and the reason
+    snapshot: str = "off"  # "on", or "off: " and the reason; of the default profile
+    max_memory: int = 0  # the bytes that all leases' memory limits may add up to
+    profiles: dict[str, ProfileStats] = field(default_factory=dict)
 
 
 def record_of(kind: type[T], fields: dict[str, Any]) -> T:
     """Fields that a newer version adds are passed over."""
-    names = (field.name for field in fields_of(kind))  # type: ignore[arg-type]
+    names = (each.name for each in fields_of(kind))  # type: ignore[arg-type]
     return kind(**{name: fields[name] for name in names if name in fields})

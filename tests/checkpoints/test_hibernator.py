@@ -15,7 +15,7 @@ from support import fake_backend
 async def stage(tmp_path, monkeypatch):
     monkeypatch.setattr(fake_backend, "START_SECONDS", 0)
     with mock.patch("kernelpool.pool.pool.create_backend", lambda _: fake_backend.FakeBackend()):
-        pool = LocalPool(store=tmp_path)
+        pool = LocalPool(store=tmp_path, max_sessions=2)
 
     async def idle_session(key, seconds, during_capture=lambda: asyncio.sleep(0)):
         async def capture(**_):
@@ -28,32 +28,36 @@ async def stage(tmp_path, monkeypatch):
         return session
 
     await pool.open()
-    yield pool._leases._hibernator, idle_session
+    yield pool, pool._leases._hibernator, idle_session
     await pool.close()
 
 
 async def test_call_that_comes_just_as_a_session_is_chosen_lets_another_go(stage):
-    hibernator, idle_session = stage
+    pool, hibernator, idle_session = stage
     busy, other = sessions = [await idle_session("busy", 20), await idle_session("other", 10)]
 
-    hibernator.make_room(sessions, 1)
+    leases = pool._leases
+    waiter = asyncio.create_task(leases.admission.enter(busy.source.new_slot(), 30))
+    await asyncio.sleep(0)
+    hibernator.make_room(leases.live, leases.admission)
     assert list(hibernator.suspending) == [busy]
     with busy.in_use():
         async with busy._queue.turn():
             await asyncio.wait_for(asyncio.shield(hibernator.suspending[busy]), 30)
-            hibernator.make_room(sessions, 1)
+            hibernator.make_room(leases.live, leases.admission)
             await hibernator.suspending[other]
+            await waiter
 
     assert [session.lifecycle.state for session in sessions] == [State.ACTIVE, State.SUSPENDED]
 
 
 async def test_session_that_is_used_while_it_is_saved_stays_awake(stage, tmp_path):
-    hibernator, idle_session = stage
+    _, hibernator, idle_session = stage
     session = await idle_session("a", 10, during_capture=lambda: session.interrupt())
 
     hibernator.suspend(session, insist=True)
     await hibernator.suspending[session]
 
-    assert await session._store._record.lease_id() == session.id
+    assert (await session._store._record.lease()).id == session.id
     assert session.lifecycle.state is State.ACTIVE
     assert sorted(file.name for file in tmp_path.glob("*/*")) == ["lock", "manifest"]

@@ -108,10 +108,11 @@ def test_listed_handle_of_a_closed_session_cannot_reach_the_next_one(pool_option
             session = await pool.lease("a")
             await session.files.write("f", "x")
             # As when a listing that began before a close ends after it.
-            old = pool._core._leases._new("a", "0123456789abcdef")
+            earlier = ("a", session._core.arguments, session._core.source, "0123456789abcdef")
+            old = pool._core._leases._new(*earlier)
             with pytest.raises(Closed, match="newer one"):
                 await old.resume()
-            await pool._core._leases._new("a", "0123456789abcdef").close()
+            await pool._core._leases._new(*earlier).close()
         assert len(list(folder.glob("*/asleep"))) == 1
 
     asyncio.run(main())

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from kernelpool import AsyncPool, Limits, Pool
+from kernelpool import AsyncPool, Limits, Pool, Profile
 from kernelpool.cli import parsers, settings
 from kernelpool.cli.settings import POOL_SETTINGS, CommandSettings, Setting, takes_settings
 from kernelpool.config import LEASES, Settings
@@ -136,3 +136,67 @@ def test_an_error_does_not_repeat_what_may_be_a_secret(choose):
     with pytest.raises(ValueError, match="--env must be NAME=VALUE") as caught:
         choose("--env", "hunter2")
     assert "hunter2" not in str(caught.value)
+
+
+PROFILES = """
+cpus = 2
+timeout = 5
+env = { A = "1" }
+[profiles.large]
+memory = "8g"
+timeout = "2m"
+mounts = { data = "/data" }
+[profiles.plain]
+env = {}
+limits = { cpus = 0.5 }
+"""
+
+
+def test_a_profile_in_the_file_has_the_limits_that_it_does_not_set(choose, tmp_path):
+    assert choose("--pids=50", toml=PROFILES).pool["profiles"] == {
+        "large": Profile(
+            limits=Limits("8g", cpus=2, pids=50),
+            timeout=120,
+            mounts={str(tmp_path / "conf/data"): "/data"},
+        ),
+        "plain": Profile(limits=Limits(cpus=0.5, pids=50), env={}),
+    }
+
+
+def test_profiles_as_flags_and_as_an_environment_variable(choose):
+    items = ["big.memory=2g", "big.env=A=1", "big.env=B=2", "cold.warm=0"]
+    expected = {
+        "big": Profile(limits=Limits("2g"), env={"A": "1", "B": "2"}),
+        "cold": Profile(warm=0),
+    }
+    assert choose(*(f"--profiles={item}" for item in items)).pool == {"profiles": expected}
+    assert choose(PROFILES=",".join(items)).pool == {"profiles": expected}
+
+
+def test_a_command_with_one_session_takes_a_profiles_settings_below_its_flags(choose):
+    chosen = choose("--profile=large", "--timeout=7", toml=PROFILES, without=[LEASES]).pool
+    assert (chosen["limits"], chosen["timeout"]) == (Limits("8g", cpus=2), 7)
+    assert choose(toml=PROFILES, without=[LEASES], PROFILE="plain").pool["env"] == {}
+    assert choose(toml=PROFILES, without=[LEASES]).pool["limits"] == Limits(cpus=2)
+    with pytest.raises(ValueError, match=r"no profile 'huge'.*default, large, plain"):
+        choose("--profile=huge", toml=PROFILES, without=[LEASES])
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("[profiles.a]\nmemroy = 1", "profile 'a': 'memroy' is not a setting of a profile. Did"),
+        ("[profiles.a]\nmax_sessions = 1", "max_sessions is a setting of the whole pool"),
+        ("[profiles.a]\nwarm = 'many'", "profile 'a': warm must be a whole number."),
+        ("[profiles.a]\nmemory = '1m'", "profile 'a': memory='1m'"),
+        ("[profiles.a]\ncpus = 1\n[profiles.a.limits]\ncpus = 2", "cpus is set twice"),
+        ("[profiles.a.env]\nmemory = '1g'", "memory is under its env"),
+        ("[profiles.default]\nwarm = 1", "the pool's own settings"),
+        ("[profiles.'a b']", "A profile's name"),
+        ("profiles = ['large']", "profiles must be NAME.KEY=VALUE"),
+        ("max_memory = '2g'\n[profiles.a]\nmemory = '4g'", "4 GiB of one sandbox of the profile"),
+    ],
+)
+def test_a_mistake_in_a_profile_is_named(choose, toml, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        choose(toml=toml)

@@ -93,7 +93,8 @@ pool = Pool(warm=1, preload=(), timeout=600)
 session = pool.lease()
 pool.wait()
 code = "import subprocess; subprocess.Popen(['sleep', '600']); print('busy'); sum(range(10**18))"
-session.run(code, on_output=lambda _: print(pool._core._backend._owner, flush=True))
+owner = pool._core.profiles['default'].backend._owner
+session.run(code, on_output=lambda _: print(owner, flush=True))
 """
 
 

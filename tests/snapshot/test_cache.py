@@ -125,7 +125,7 @@ def test_thread_from_an_import_means_no_snapshot(make_pool, monkeypatch):
 
 def test_image_that_was_made_again_gets_no_snapshot_of_the_old_one(make_pool):
     pool = make_pool(snapshot=True)
-    backend = pool._core._backend
+    backend = pool._core.profiles["default"].backend
     backend._image = dataclasses.replace(backend._image, id=backend._image.name)
     assert not is_copy(pool)
     assert pool.stats().snapshot == "off: the image was made again"

@@ -20,6 +20,7 @@ class FakeSandbox:
     def __init__(self, id):
         self.id = id
         self.cells = []
+        self.calls = []
         self.destroyed = False
         self._stdout = asyncio.Queue()
         self._decoder = None
@@ -37,6 +38,7 @@ class FakeSandbox:
             if frame.kind == frames.REQUEST:
                 self._begin(frame.id, frames.load(frame.body))
             elif frame.kind == frames.CALL:
+                self.calls.append(frame.meta["op"])
                 self._send(frames.RETURN, frame.id, {}, frames.dump({"rows": []}))
             elif frame.kind == frames.STOP:
                 self._end(frames.DIED, id, {"cause": "stopped"})

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from collections.abc import Coroutine, Generator
+from collections.abc import Coroutine, Generator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..arguments import CellArguments
+from ..arguments import CellArguments, LeaseArguments
 from ..config import Settings, arguments_of, check_key, with_arguments
 from ..pool import LocalPool
 from ..records import Stats
@@ -74,20 +74,32 @@ class AsyncPoolBase:
         *,
         restore: Checkpoint | None = None,
         tools: Functions | None = None,
+        profile: str | None = None,
+        env: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> Lease:
         """A session: the key's own if it has one, else a new one, after a wait if the pool is full.
 
         Leaving `async with` ends a lease that has no key. One with a key lasts until it is closed
         or expires. `restore` starts the new session from a checkpoint. `tools` are functions
         of the host that its cells may call; they replace any that the session had.
+
+        `profile` names one of the pool's profiles. `env` adds environment variables to this lease's
+        sandboxes, and `metadata` is text of your own that is kept with it. All three hold for the
+        whole lease: asking a key's session for other ones is a ValueError.
         """
         key = None if key is None else check_key(key)
-        return Lease(self._lease(key, restore, None if tools is None else Toolbox(tools)))
+        toolbox = None if tools is None else Toolbox(tools)
+        return Lease(self._lease(key, restore, toolbox, LeaseArguments(profile, env, metadata)))
 
     async def _lease(
-        self, key: str | None, restore: Checkpoint | None, toolbox: Toolbox | None
+        self,
+        key: str | None,
+        restore: Checkpoint | None,
+        toolbox: Toolbox | None,
+        arguments: LeaseArguments,
     ) -> AsyncSession:
-        return self._wrap(await self._core.lease(key, restore, toolbox))
+        return self._wrap(await self._core.lease(key, restore, toolbox, arguments))
 
     async def get(self, key: str) -> AsyncSession | None:
         """The key's session, if it has one, awake or asleep. This never creates one."""
@@ -115,9 +127,9 @@ class AsyncPoolBase:
             return await self._core.run(cell, None)
         return await relay(lambda sink: Running.of(self._core.run(cell, sink)), on_output)
 
-    async def describe(self) -> str:
+    async def describe(self, *, profile: str | None = None) -> str:
         """The sandboxes, for a tool's description: limits, packages, what lasts, no network."""
-        return await self._core.describe()
+        return await self._core.describe(profile)
 
     async def stats(self) -> Stats:
         """The pool's counts at this moment."""
@@ -142,5 +154,5 @@ class AsyncPool(AsyncPoolBase):
         super().__init__(LocalPool(**options))
 
     async def wait(self) -> None:
-        """Wait until `warm` sandboxes are ready."""
+        """Wait until `warm` sandboxes are ready, in each profile."""
         await self._core.wait()

@@ -32,6 +32,16 @@ class SessionBase:
         return self._core.key
 
     @property
+    def profile(self) -> str:
+        """The name of its profile: "default" for the pool's own settings."""
+        return self._core.profile
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """A copy of the metadata that it was leased with."""
+        return dict(self._core.metadata)
+
+    @property
     def sandbox_id(self) -> str | None:
         """The backend's id of the current sandbox. None between two, asleep and after the end."""
         return self._core.sandbox_id
@@ -116,7 +126,10 @@ class AsyncSession(SessionBase):
         return await self._core.checkpoint()
 
     async def fork(self, key: str | None = None) -> AsyncSession:
-        """A new session that starts with a copy of this one's variables and files."""
+        """A new session that starts with a copy of this one's variables and files.
+
+        It has the same profile, and neither the lease's `env` nor its `metadata`.
+        """
         return self._wrap(await self._core.fork(None if key is None else check_key(key)))
 
     async def notebook(self) -> NotebookNode:

@@ -9,6 +9,7 @@ from .errors import needs_extra, say
 from .settings import CommandSettings, takes_settings
 
 _FOR_MANY = ["max_sessions", "max_waiting", "lease_timeout", "store", "store_size", "store_expiry"]
+_FOR_MANY += ["max_memory", "profiles"]
 
 
 @takes_settings(without=_FOR_MANY, defaults={"warm": 1})

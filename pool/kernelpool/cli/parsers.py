@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
@@ -85,6 +85,25 @@ def _mounts(value: Any, folder: Path) -> dict[str, str]:
     return mounts
 
 
+class Tables(NamedTuple):
+    """Named tables of settings, whose values are yet to be parsed."""
+
+    by_name: dict[str, dict[str, Any]]
+    folder: Path
+    repeated: bool  # they come from flags, so each value is a list of the texts given for it
+
+
+def _tables(value: Any, folder: Path) -> Tables:
+    if isinstance(value, dict):
+        return Tables({name: _only(table, dict) for name, table in value.items()}, folder, False)
+    tables: dict[str, dict[str, Any]] = {}
+    for item in _only(value, list):
+        path, text = _only(item, str).split("=", 1)
+        name, key = path.split(".")
+        tables.setdefault(name, {}).setdefault(key, []).append(text)
+    return Tables(tables, folder, True)
+
+
 def or_none(parser: Parser) -> Parser:
     """The same, or "none": TOML has no null, and a flag may need to undo the file."""
 
@@ -108,6 +127,12 @@ PAIRS = Parser(
     "NAME=VALUE",
     "NAME=VALUE, or a NAME from the environment",
     _pairs,
+    many=True,
+)
+PROFILES = Parser(
+    "NAME.KEY=VALUE",
+    "NAME.KEY=VALUE, such as large.memory=8g, or in a file a table such as [profiles.large]",
+    _tables,
     many=True,
 )
 MOUNTS = Parser(

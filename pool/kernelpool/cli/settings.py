@@ -11,7 +11,8 @@
 The command gains `--config` and a flag for each setting. `port` then comes from `port = 1` in the
 file, KERNELPOOL_PORT or `--port`, the later winning. `settings.pool` holds what the user gave, over
 the command's `defaults={"timeout": 60}`, which --help then shows. One file serves every command:
-each passes over the settings that it lacks.
+each passes over the settings that it lacks. A command with sandboxes but no `profiles` gains
+`--profile`, whose settings then stand in for the file's top level.
 
 A new argument of Pool is one field of config.Settings, and a new limit one line in POOL_SETTINGS.
 Each needs a row in docs/cli.md.
@@ -28,9 +29,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ..config import LIMITS, Options, Settings
+from ..config import LIMITS, SANDBOX, Options, Settings
 from ..limits import Limits
-from . import parsers, sources
+from . import parsers, profiles, sources
 from .parsers import INTEGER, SIZE, Parser, or_none
 
 _OWN = "Options"
@@ -65,9 +66,11 @@ POOL_SETTINGS = [
     Setting("egress", SIZE, "A sandbox's traffic with the allowed hosts.", LIMITS),
 ]
 
+_PROFILE = Setting("profile", parsers.NAME, "Use this profile's settings.", SANDBOX)
+_PARSERS = {setting.name: setting.parser for setting in POOL_SETTINGS}
 _LIMIT_FIELDS = inspect.signature(Limits).parameters
 _POOL_FIELDS = inspect.signature(Settings).parameters
-_known = {setting.name for setting in POOL_SETTINGS}  # and each command's own, as it is declared
+_known = {*_PARSERS, _PROFILE.name}  # and each command's own, as it is declared
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,6 +91,8 @@ def takes_settings(
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command the flags, and fills its parameter `settings` with a CommandSettings."""
     shared = [s for s in POOL_SETTINGS if s.name not in without and s.group not in without]
+    if {"image", "profiles"} & {setting.name for setting in shared} == {"image"}:
+        shared.append(_PROFILE)
     taken, base = [*own, *shared], defaults or {}
     _known.update(setting.name for setting in own)
 
@@ -100,7 +105,7 @@ def takes_settings(
             flags = {s.name: arguments.pop(f"setting_{s.name}", None) for s in taken}
 
             def read() -> CommandSettings:
-                given = sources.gather({s.name: s.parser for s in taken}, _known, config, flags)
+                given = _gather({s.name: s.parser for s in taken}, config, flags)
                 mine = {setting.name: given.pop(setting.name, setting.default) for setting in own}
                 return CommandSettings(_pool_options(base | given), mine, config, read)
 
@@ -118,8 +123,20 @@ def takes_settings(
     return decorate
 
 
+def _gather(taken: dict[str, Parser], config: Path | None, flags: Options) -> Options:
+    given = sources.gather(taken, _known, config, flags)
+    if (name := given.pop("profile", None)) is None:
+        return given
+    tables = sources.gather({"profiles": parsers.PROFILES}, _known, config, {}).get("profiles")
+    chosen = profiles.choose(profiles.read(tables, _PARSERS), name)
+    given |= chosen | sources.gather(taken, _known, None, flags)
+    return {key: value for key, value in given.items() if key in taken and key != "profile"}
+
+
 def _pool_options(given: dict[str, Any]) -> Options:
     options = {name: value for name, value in given.items() if name not in _LIMIT_FIELDS}
+    if "profiles" in given:
+        options["profiles"] = profiles.build(profiles.read(given["profiles"], _PARSERS), given)
     if limits := {name: value for name, value in given.items() if name in _LIMIT_FIELDS}:
         options["limits"] = Limits(**limits)
     Settings(**options)  # a bad value should not wait for the command's slow work

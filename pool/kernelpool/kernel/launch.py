@@ -7,7 +7,7 @@ import functools
 import importlib.resources
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..allowlist import Allowlist
@@ -179,6 +179,14 @@ async def start_kernel(
         await kernel.destroy()
         raise
     return kernel
+
+
+async def set_environment(kernel: Kernel, env: Mapping[str, str], seconds: float) -> bool:
+    """Add a lease's environment variables to a sandbox that is ready. False if it failed."""
+    kernel.call("environment", json.dumps(dict(env)).encode())  # for what the supervisor starts
+    request = Message("kernelpool_request", {"op": "environment", "env": dict(env)})
+    reply = (await kernel.ask(request, seconds)).reply
+    return reply is not None and reply.get("status") == "ok"
 
 
 async def _check_copy(kernel: Kernel) -> None:

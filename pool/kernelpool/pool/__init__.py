@@ -1,5 +1,6 @@
 """The warm sandboxes, the queue for a slot, the leases, and when sessions sleep."""
 
+from ..groups import Group
 from .pool import LocalPool
 
-__all__ = ["LocalPool"]
+__all__ = ["Group", "LocalPool"]

@@ -6,13 +6,15 @@ import asyncio
 import contextlib
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ..errors import KernelPoolError
 from ..session import LocalSession
 from ..tasks import Tasks, log, settled
+from .admission import Admission, Slot
 
 LEAST_IDLE_SECONDS = 0.2  # a session that was just leased is about to be used
+LONG_IDLE_SECONDS = 10.0  # then it makes room even for a group that holds more than its own
 RETRY_SECONDS = 60.0
 
 
@@ -24,20 +26,24 @@ class Hibernator:
         self._few = asyncio.Semaphore(4)
         self._failed: weakref.WeakKeyDictionary[LocalSession, float] = weakref.WeakKeyDictionary()
 
-    def make_room(self, sessions: Iterable[LocalSession], slots: int) -> None:
-        """Have this many of the longest-idle sessions on their way to the store."""
+    def make_room(self, live: Mapping[LocalSession, Slot], admission: Admission) -> None:
+        """Have as many idle sessions on their way to the store as the waiters need."""
         now = self._loop.time()
         idle = [
             session
-            for session in sessions
-            if session not in self.suspending
+            for session in live
+            if session.key is not None
+            and session not in self.suspending
             and not (session.expiry.calls or session.slot.is_busy)
             and now - session.expiry.last_used >= LEAST_IDLE_SECONDS
             and now - self._failed.get(session, -math.inf) >= RETRY_SECONDS
         ]
         idle.sort(key=lambda session: session.expiry.last_used)
-        for session in idle[: max(slots - len(self.suspending), 0)]:
-            self.suspend(session, insist=False)
+        by_slot = {live[session]: session for session in idle}
+        long_idle = {live[s] for s in idle if now - s.expiry.last_used >= LONG_IDLE_SECONDS}
+        leaving = [live[session] for session in self.suspending if session in live]
+        for slot in admission.to_free(by_slot, long_idle, leaving):
+            self.suspend(by_slot[slot], insist=False)
 
     async def close(self, sessions: Iterable[LocalSession]) -> None:
         """Save them all. A cell that is running is interrupted first, and no other begins."""

@@ -6,23 +6,26 @@ import asyncio
 import contextlib
 import time
 import weakref
-from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
-from ..backends.base import Volume
+from ..arguments import LeaseArguments
 from ..config import Settings
-from ..errors import Closed, PoolBusy, pool_closed
-from ..kernel import Kernel
+from ..errors import BusyLimit, Closed, PoolBusy, pool_closed
+from ..groups import DEFAULT_PROFILE, Group, Groups
 from ..result import Result
 from ..session import LocalSession, notices
 from ..session.lifecycle import State
 from ..session.recovery.checkpoint import SavedState
+from ..session.recovery.record import StoredLease
 from ..tasks import Tasks, settled
-from .admission import Admission, NoSlot
+from .admission import Admission, NoSlot, Slot
 from .events import Event, Observers
 from .hibernator import Hibernator
-from .warm_pool import WarmPool
+from .profile_pool import ProfilePool
+from .refusals import refusal
+from .source import LeaseSource
 
 if TYPE_CHECKING:
     from ..store import Store
@@ -49,16 +52,15 @@ class Leases:
     def __init__(
         self,
         settings: Settings,
-        slots: int,
-        image: str,
-        warm: WarmPool,
+        admission: Admission,
+        profiles: Mapping[str, ProfilePool],
+        groups: Groups,
         store: Store | None,
         tasks: Tasks,
         observers: Observers,
     ) -> None:
-        self.admission = Admission(slots, settings.max_waiting)
-        self.image = image
-        self.live: dict[LocalSession, None] = {}  # the ones that hold a slot
+        self.admission = admission
+        self.live: dict[LocalSession, Slot] = {}
         self.endings: Latest[Closed] = Latest(1000)  # by lease id
         self.total = 0
         self.cells = 0
@@ -67,7 +69,8 @@ class Leases:
         self._asleep_with_tools: Latest[LocalSession] = Latest()  # no store can hold those
         self._expired: Latest[str] = Latest()  # the reason, by key
         self._settings = settings
-        self._warm = warm
+        self._profiles = profiles
+        self._groups = groups
         self._store = store
         self._tasks = tasks
         self._observers = observers
@@ -94,27 +97,31 @@ class Leases:
         known = self._by_key.get(key)
         if not self._store or (known and known.lifecycle.state is not State.SUSPENDED):
             return known
-        lease_id = await self._store.record(key).lease_id()
+        stored = await self._store.record(key).lease()
         # A session that is beginning has its key in the store already.
-        if lease_id and key not in self._beginning and not self._closed:
-            return self._sleeping(key, lease_id)
+        if stored and key not in self._beginning and not self._closed:
+            return self._sleeping(key, stored)
         return self._by_key.get(key)
 
-    def _sleeping(self, key: str, lease_id: str) -> LocalSession:
+    def _sleeping(self, key: str, stored: StoredLease) -> LocalSession:
         """The handle on what the store holds under this key."""
         known = self._by_key.get(key)
-        if known and (known.id == lease_id or known.lifecycle.state is not State.SUSPENDED):
+        if known and (known.id == stored.id or known.lifecycle.state is not State.SUSPENDED):
             return known
         if known:  # another pool closed it, and used its key again
             known.end("superseded")
         self._expired.pop(key, None)
-        self._by_key[key] = session = self._new(key, lease_id)
+        # If its profile has been removed, it can still be listed, read and closed.
+        name = stored.arguments.profile or DEFAULT_PROFILE
+        profile = self._profiles.get(name) or self._profiles[DEFAULT_PROFILE]
+        source = self.source(profile, self._groups.owner_of(key), stored.arguments.env)
+        self._by_key[key] = session = self._new(key, stored.arguments, source, stored.id)
         return session
 
     async def asleep(self) -> list[LocalSession]:
         found = await self._store.sleeping() if self._store else {}
         self._check_open()
-        sessions = (self._sleeping(k, id) for k, id in found.items() if k not in self._beginning)
+        sessions = (self._sleeping(k, v) for k, v in found.items() if k not in self._beginning)
         return [session for session in sessions if session.lifecycle.asleep]
 
     async def why_gone(self, key: str) -> Closed | None:
@@ -127,14 +134,20 @@ class Leases:
         known_to_callers = reason if reason in ("idle", "lifetime") else "expired"
         return Closed(notices.ending(reason, self._settings), known_to_callers)
 
-    async def lease(self, key: str | None, restore: SavedState | None = None) -> LocalSession:
+    async def lease(
+        self,
+        key: str | None,
+        restore: SavedState | None,
+        arguments: LeaseArguments,
+        group: Group,
+    ) -> LocalSession:
         deadline = time.monotonic() + self._settings.lease_timeout
         if key is None:
-            return await self._open(None, restore, deadline)
+            return await self._open(None, restore, arguments, group, deadline)
         async with self._key_lock(key):
             if not (session := await self.get(key)):
                 try:
-                    return await self._open(key, restore, deadline)
+                    return await self._open(key, restore, arguments, group, deadline)
                 except Closed as closed:  # another pool may have stored one while we waited
                     if closed.reason != "superseded" or not (session := await self.get(key)):
                         raise
@@ -143,90 +156,105 @@ class Leases:
                 "This key has a session already, which a restore would overwrite. "
                 "Close it first, or use another key."
             )
+        arguments.check_agrees(session.arguments)
         with session.in_use():
             if session.lifecycle.asleep:
                 await session.kernel()
         return session
 
-    def _new(self, key: str | None, stored_id: str | None = None) -> LocalSession:
+    def profile(self, name: str | None, group: Group) -> ProfilePool:
+        name = name or DEFAULT_PROFILE
+        group.check_allows(name)  # first, so that a tenant cannot learn the others' names
+        if name not in self._profiles:
+            known = ", ".join(filter(group.allows, self._profiles))
+            raise ValueError(f"There is no profile {name!r}. The profiles are: {known}.")
+        return self._profiles[name]
+
+    def source(
+        self, profile: ProfilePool, group: Group, env: Mapping[str, str] | None = None
+    ) -> LeaseSource:
+        return LeaseSource(profile, group, env, lambda slot: self._busy("start", slot))
+
+    def _new(
+        self,
+        key: str | None,
+        arguments: LeaseArguments,
+        source: LeaseSource,
+        stored_id: str | None = None,
+    ) -> LocalSession:
         record = self._store.record(key) if self._store and key else None
-        return LocalSession(key, self._settings, self, self._tasks, self, record, stored_id)
+        return LocalSession(key, arguments, source, self._tasks, self, record, stored_id)
 
     async def _open(
-        self, key: str | None, restore: SavedState | None, deadline: float
+        self,
+        key: str | None,
+        restore: SavedState | None,
+        arguments: LeaseArguments,
+        group: Group,
+        deadline: float,
     ) -> LocalSession:
         started = time.monotonic()
-        await self._admit(deadline - started)
-        session = self._new(key)
+        source = self.source(self.profile(arguments.profile, group), group, arguments.env)
+        await self._admit(slot := source.new_slot(), deadline - started)
+        session = self._new(key, arguments, source)
         self._beginning.add(key)
         try:
             await session.begin(restore, self._expired.get(key or ""))
             self._check_open()
         except BaseException:
             session.end()
-            self.admission.leave()
+            self.admission.leave(slot)
             raise
         finally:
             self._beginning.discard(key)
         self._expired.pop(key or "", None)
         self.total += 1
-        self._register(session, started)
+        self._register(session, slot, started)
         session.expiry.start()
         return session
 
-    async def take(self, urgent: bool = False, volume: Volume | None = None) -> Kernel:
-        seconds = self._settings.start_timeout
-        try:
-            return await self._warm.take(seconds, urgent, volume)
-        except TimeoutError:
-            advice = "The host is starting them too slowly: raise warm or start_timeout."
-            raise self._busy(f"no sandbox was ready in {seconds:g} s", advice) from None
-
-    def retire(self, kernel: Kernel, reason: str) -> None:
-        self._warm.retire(kernel, reason)
-
-    @property
-    def waiting(self) -> int:
-        """For a slot, or with one for a sandbox."""
-        return self.admission.waiting + self._warm.waiting
+    def waiting(self, group: Group | None = None) -> Counter[str]:
+        """By profile: those who wait for a slot, or with one for a sandbox."""
+        counts = Counter(slot.profile for slot in self.admission.wanted(group))
+        counts.update({name: each.warm.waiting(group) for name, each in self._profiles.items()})
+        return counts
 
     def _check_open(self) -> None:
         if self._closed:
             raise pool_closed()
 
-    async def _admit(self, seconds: float) -> None:
+    async def _admit(self, slot: Slot, seconds: float) -> None:
         self._check_open()
         if self._store and not self._room_check:
             self._room_check = self._loop.call_soon(self._make_room)
         try:
-            await self.admission.enter(seconds)
-        except NoSlot as refusal:
-            what = f"no session came free in {self._settings.lease_timeout:g} s"
-            if refusal.queue_was_full:
-                what = "no session is free, and the queue is full"
-            advice = "Close sessions when a conversation ends, or raise max_sessions."
-            raise self._busy(what, advice) from None
+            await self.admission.enter(slot, seconds)
+        except NoSlot as why:
+            raise self._busy(why.limit, slot, why.waited) from None
         if self._closed:
-            self.admission.leave()
+            self.admission.leave(slot)
             raise pool_closed()
 
     def _make_room(self) -> None:
         self._room_check = None
         if self.admission.waiting:
-            keyed = (session for session in self.live if session.key is not None)
-            self._hibernator.make_room(keyed, self.admission.waiting)
+            self._hibernator.make_room(self.live, self.admission)
             self._room_check = self._loop.call_later(ROOM_CHECK_SECONDS, self._make_room)
 
-    def _busy(self, what: str, advice: str) -> PoolBusy:
-        taken, slots, waiting = self.admission.taken, self.admission.slots, self.waiting
-        failure = str(self._warm.last_failure) if self._warm.last_failure else None
-        message = f"{what} ({taken} of {slots} leased, {waiting} waiting). {advice}"
-        if failure:
-            message += f" The last failure to start a sandbox: {failure}"
-        return PoolBusy(message, taken, slots, waiting, failure)
+    def _busy(self, limit: BusyLimit, slot: Slot, waited: bool = True) -> PoolBusy:
+        return refusal(
+            limit,
+            slot,
+            self._settings,
+            self.admission,
+            waited=waited,
+            waiting=self.waiting().total(),
+            shared=self._groups.several,
+            failure=self._profiles[slot.profile].warm.last_failure,
+        )
 
-    def _register(self, session: LocalSession, asked_at: float) -> None:
-        self.live[session] = None
+    def _register(self, session: LocalSession, slot: Slot, asked_at: float) -> None:
+        self.live[session] = slot
         if session.key is not None:
             self._by_key[session.key] = session
             self._asleep_with_tools.pop(session.key, None)
@@ -234,14 +262,24 @@ class Leases:
 
     async def acquire_slot(self, session: LocalSession) -> None:
         asked_at = time.monotonic()
-        await self._admit(self._settings.lease_timeout)
-        self._register(session, asked_at)
+        if session.profile not in self._profiles:
+            raise ValueError(
+                f"This session has the profile {session.profile!r}, which the pool no longer has. "
+                "Its state is kept, and its files can be read. To go on, add the profile again, "
+                "or close the session and lease a new one."
+            )
+        # The tenants may have changed while it slept.
+        session.source.group = group = self._groups.of_key(session.key or "") or session.group
+        group.check_allows(session.profile)
+        slot = Slot(group, session.profile, session.settings.limits.memory)
+        await self._admit(slot, self._settings.lease_timeout)
+        self._register(session, slot, asked_at)
 
     def release_slot(self, session: LocalSession, reason: str) -> None:
-        del self.live[session]
+        slot = self.live.pop(session)
         if reason == "asleep" and session.key and session.slot.tools.toolbox.specs:
             self._asleep_with_tools.put(session.key, session)
-        self.admission.leave()
+        self.admission.leave(slot)
         self._observers.emit(Event("lease_end", session, reason))
 
     def cell_ended(self, session: LocalSession, result: Result) -> None:
@@ -267,7 +305,8 @@ class Leases:
 
     async def close(self) -> None:
         self._closed = True
-        self._warm.size = 0
+        for profile in self._profiles.values():
+            profile.warm.size = 0
         self.admission.dismiss()
         if self._store:
             self._store.close()
@@ -277,4 +316,3 @@ class Leases:
         await self._hibernator.close(self.live)
         for session in list(self._by_key.values()):
             session.end("pool_closed")
-        self._warm.close()

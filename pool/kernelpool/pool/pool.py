@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
+from collections import Counter
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
-from ..arguments import CellArguments
+from ..arguments import CellArguments, LeaseArguments
 from ..backends import create_backend
 from ..backends.base import Engine
-from ..config import Settings, check_options
-from ..errors import BackendError, Closed, check_process, pool_closed
-from ..kernel import COMMAND, Message
+from ..config import Settings, check_options, naming_profile
+from ..errors import Closed, check_process, pool_closed
+from ..groups import DEFAULT_PROFILE, Group, Groups
 from ..limits import parse_size
-from ..mounts import check_mounts
-from ..records import Stats
+from ..records import ProfileStats, Stats
 from ..relay import OutputSink
 from ..result import Result
 from ..session import Checkpoint, LocalSession
 from ..session.host_tools import Toolbox
 from ..session.recovery.checkpoint import state_of
-from ..snapshot import Starter
 from ..spec import Spec
 from ..tasks import Tasks, check_loop, settled
+from .admission import Admission
 from .events import Observers
 from .leases import Leases
-from .tool_description import describe
-from .warm_pool import WarmPool
+from .profile_pool import ProfilePool
 
 if TYPE_CHECKING:
     from ..store import Store
@@ -36,51 +35,50 @@ if TYPE_CHECKING:
 class LocalPool:
     """It opens on first use. Keys are the caller's to check, as the service's are longer."""
 
-    engine: Engine
-    _starter: Starter
-    _warm: WarmPool
     _leases: Leases
 
     def __init__(self, **options: Any) -> None:
         check_options(options)
-        self.settings = settings = Settings(**options)
-        self.spec = Spec(
-            command=COMMAND,
-            limits=settings.limits,
-            image=settings.image,
-            runtime=settings.runtime,
-            mounts=check_mounts(settings.mounts or {}),
-            waive=frozenset(settings.waive),
-            packages=bool(settings.allow_hosts),
-            disk_folder=str(os.path.abspath(settings.disk_folder))
-            if settings.disk_folder
-            else None,
-            disk_reserve=parse_size("disk_reserve", settings.disk_reserve),
-            storage_class=settings.storage_class,
-            namespace=settings.namespace,
-            node_selector=dict(settings.node_selector or {}),
-            pull_secrets=tuple(settings.pull_secrets),
-        )
-        self._backend = create_backend(settings.backend)
+        self.settings = Settings(**options)
+        self.profiles: dict[str, ProfilePool] = {}
+        for name, settings in self.settings.by_profile().items():
+            with naming_profile(name):
+                self.profiles[name] = ProfilePool(name, settings, create_backend(settings.backend))
+        self._groups = Groups()
         self._tasks = Tasks()
         self.observers = Observers()
         self.store: Store | None = None
-        self._inventory: dict[str, Any] = {}
-        self._describing = asyncio.Lock()
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._is_open = False
         self._pid = 0
+
+    @property
+    def spec(self) -> Spec:
+        return self.profiles[DEFAULT_PROFILE].spec
+
+    @property
+    def engine(self) -> Engine:
+        return self.profiles[DEFAULT_PROFILE].engine
+
+    def set_groups(self, groups: Collection[Group], of_key: Callable[[str], Group | None]) -> None:
+        """`of_key` says whose a keyed session is. Call this again when a group's limits change."""
+        self._groups.several, self._groups.of_key = len(groups) > 1, of_key
+        if self._is_open:
+            self._leases.admission.serve()
 
     async def lease(
         self,
         key: str | None = None,
         restore: Checkpoint | None = None,
         toolbox: Toolbox | None = None,
+        arguments: LeaseArguments | None = None,
+        group: Group | None = None,
     ) -> LocalSession:
         state = state_of(restore)
         await self.open()
-        session = await self._leases.lease(key, state)
+        group = group or self._groups.owner_of(key)
+        session = await self._leases.lease(key, state, arguments or LeaseArguments(), group)
         if toolbox:
             session.slot.tools.toolbox = toolbox
         return session
@@ -108,55 +106,67 @@ class LocalPool:
         finally:
             session.end()
 
-    async def lease_for_one(self) -> LocalSession:
-        session = await self.lease()
+    async def lease_for_one(self, group: Group | None = None) -> LocalSession:
+        session = await self.lease(group=group)
         session.slot.recovers = False
         return session
 
     async def wait(self) -> None:
         await self.open()
-        await self._warm.wait_for(self._warm.size)
+        for profile in self.profiles.values():
+            await profile.warm.wait_for(profile.warm.size)
 
     def stop_refilling(self) -> None:
         """The warm sandboxes are still handed out, but others start only when they are needed."""
-        self._warm.size = 0
+        for profile in self.profiles.values():
+            profile.warm.size = 0
 
-    async def describe(self) -> str:
+    async def describe(self, profile: str | None = None, group: Group | None = None) -> str:
+        name, group = LeaseArguments(profile).profile, group or self._groups.default
         await self.open()
-        async with self._describing:
-            if not self._inventory:
-                # Not a lease, so a full pool can answer too; and not a leased kernel, whose cells
-                # could have chosen the words.
-                kernel = await self._leases.take()
-                try:
-                    request = Message("kernelpool_request", {"op": "packages"})
-                    self._inventory = (await kernel.ask(request, 60)).reply or {}
-                finally:
-                    self._warm.retire(kernel, "described")
-        return describe(self.settings, self._inventory)
+        found = self._leases.profile(name, group)
+        return await found.describe(self._leases.source(found, group).take)
 
     async def stats(self) -> Stats:
         if not (self._is_open and self._closing):
             await self.open()
         return self.stats_now()
 
-    def stats_now(self) -> Stats:
-        warm, leases = self._warm, self._leases
+    def stats_now(self, group: Group | None = None) -> Stats:
+        """With a group: its leases and waiters, its quota, and the profiles that it may use."""
+        leases, slots = self._leases, self._leases.admission.slots
+        leased = Counter(s.profile for s in leases.live.values() if group in (None, s.group))
+        waiting = leases.waiting(group)
+        shown = [each for each in self.profiles.values() if not group or group.allows(each.name)]
+        pools = [profile.warm for profile in shown]
+        ends = sum((warm.ends for warm in pools), Counter[str]())
         return Stats(
             backend=self.engine.name,
-            warm=len(warm.ready),
-            starting=len(warm.starting),
-            leased=len(leases.live),
-            waiting=leases.waiting,
-            max_sessions=leases.admission.slots,
+            warm=sum(len(warm.ready) for warm in pools),
+            starting=sum(len(warm.starting) for warm in pools),
+            leased=leased.total(),
+            waiting=waiting.total(),
+            max_sessions=min(slots, (group and group.max_sessions) or slots),
             leases=leases.total,
             cells=leases.cells,
-            started=warm.started,
-            destroyed=sum(warm.ends.values()),
-            ends=dict(warm.ends),
-            start_failures=warm.failures,
-            last_failure=str(warm.last_failure) if warm.last_failure else None,
-            snapshot=self._starter.status,
+            started=sum(warm.started for warm in pools),
+            destroyed=ends.total(),
+            ends=dict(ends),
+            start_failures=sum(warm.failures for warm in pools),
+            last_failure=next((str(w.last_failure) for w in pools if w.last_failure), None),
+            snapshot=self.profiles[DEFAULT_PROFILE].starter.status,
+            max_memory=leases.admission.max_memory,
+            profiles={
+                profile.name: ProfileStats(
+                    warm=len(profile.warm.ready),
+                    starting=len(profile.warm.starting),
+                    leased=leased[profile.name],
+                    waiting=waiting[profile.name],
+                    memory_limit=profile.settings.limits.memory,
+                    snapshot=profile.starter.status,
+                )
+                for profile in shown
+            },
         )
 
     async def close(self) -> None:
@@ -188,8 +198,7 @@ class LocalPool:
             check_loop(self._opening.get_loop())
 
     async def _start(self) -> None:
-        settings, backend, leases = self.settings, self._backend, None
-        store = None
+        settings, profiles, store = self.settings, self.profiles, None
         if settings.store:
             from ..store import Store  # it needs POSIX, and the HTTP client does not
 
@@ -197,46 +206,31 @@ class LocalPool:
         try:
             if store:
                 await store.open()
-            self.engine = engine = await backend.open(self.spec)
-            self._starter = starter = Starter(backend, engine, self.spec, settings)
-            await starter.open()
-            self._warm = WarmPool(
-                lambda volume: starter.start(self._warm.needed, volume),
-                settings.warm,
-                engine.cpus,
-                self._tasks,
-                self.observers,
-            )
-            slots = settings.max_sessions or max(engine.memory * 2 // settings.limits.memory, 1)
-            self._leases = leases = Leases(
-                settings,
-                slots,
-                engine.facts.get("image", ""),
-                self._warm,
-                store,
-                self._tasks,
-                self.observers,
-            )
-            self._tasks.spawn(self._sweep())
-            if settings.warm:
-                await self._warm.wait_for(1)
-            else:
-                self._warm.retire(await self._warm.take(None), "unused")
+            for name, profile in profiles.items():
+                with naming_profile(name):
+                    await profile.open(self._groups, self._tasks, self.observers)
         except BaseException:
-            self._backend = create_backend(settings.backend)
             if store:
                 store.close()
-            if leases:
-                await leases.close()
-                self._starter.close()
-            await self._tasks.wait()
-            await backend.close()
+            await self._close_profiles()
+            for profile in profiles.values():
+                profile.backend = create_backend(settings.backend)
             raise
+        self._leases = Leases(
+            settings, self._admission(), profiles, self._groups, store, self._tasks, self.observers
+        )
         self._is_open = True
 
-    async def _sweep(self) -> None:
-        with contextlib.suppress(BackendError):  # starting a sandbox will say what is wrong
-            await self._backend.sweep(self.spec.disk_folder)
+    def _admission(self) -> Admission:
+        settings = self.settings
+        sizes = [profile.settings.limits.memory for profile in self.profiles.values()]
+        if settings.max_memory is not None:
+            memory = parse_size("max_memory", settings.max_memory)
+        else:  # few sessions come near their limit, so the machine's memory is given out twice
+            asked_for = (settings.max_sessions or 0) * settings.limits.memory
+            memory = max(2 * self.engine.memory, asked_for, *sizes)
+        slots = settings.max_sessions or memory // min(sizes)
+        return Admission(slots, memory, settings.max_waiting)
 
     async def _close(self) -> None:
         if self._opening and not self._opening.done():
@@ -244,6 +238,10 @@ class LocalPool:
             await asyncio.wait([self._opening])
         if self._is_open:
             await self._leases.close()
-            self._starter.close()
+        await self._close_profiles()
+
+    async def _close_profiles(self) -> None:
+        for profile in self.profiles.values():
+            profile.stop()
         await self._tasks.wait()
-        await self._backend.close()
+        await asyncio.gather(*(profile.backend.close() for profile in self.profiles.values()))

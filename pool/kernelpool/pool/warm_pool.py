@@ -7,33 +7,48 @@ import copy
 import random
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any
 
 import tenacity
 
 from ..backends.base import Volume
 from ..errors import BackendError, KernelPoolError, pool_closed
+from ..groups import Group, Groups
 from ..kernel import Death, Kernel
 from ..tasks import Tasks, log, resolve, settled
 from .events import Event, Observers
+from .fair_queue import FairQueue
 
 REFILL_DELAY = 0.05  # the new lease's first cell goes before the work of replacing its sandbox
 FIRST_BACKOFF = 0.2
 LONGEST_BACKOFF = 5.0
 ATTEMPTS = 3
 RETRY_WINDOW = 10.0  # a start that fails slowly is tried only once more
+RECENT_SECONDS = 10.0  # how long a sandbox counts toward its group's recent use
+
+
+@dataclass(eq=False)
+class _Waiter:
+    outcome: asyncio.Future[Kernel | KernelPoolError]
+    urgent: bool
 
 
 class WarmPool:
-    """A caller waits for the next sandbox that is ready, not for a start of its own."""
+    """A caller waits for the next sandbox that is ready, not for a start of its own.
+
+    Groups take turns. Where there are several, half of the warm sandboxes are withheld from those
+    that have lately taken the most, so that a flood from one leaves the others a warm start.
+    """
 
     def __init__(
         self,
         start: Callable[[Volume | None], Coroutine[Any, Any, Kernel]],
         size: int,
         cpus: int,
+        groups: Groups,
         tasks: Tasks,
-        observers: Observers | None = None,
+        observers: Observers,
     ) -> None:
         self.size = size
         self.ready: deque[Kernel] = deque()
@@ -43,15 +58,17 @@ class WarmPool:
         self.failures = 0
         self.last_failure: KernelPoolError | None = None
         self.ends: Counter[str] = Counter()
-        self._observers = Observers() if observers is None else observers
+        self._observers = observers
+        self._groups = groups
         self._start = start
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         # Nobody waits for a refill, so it leaves a core to the cells.
         self._most_for_waiters, self._most_for_refill = min(cpus + 1, 8), min(max(cpus - 1, 1), 4)
-        self._waiters: deque[asyncio.Future[Kernel | KernelPoolError]] = deque()
+        self._waiters: FairQueue[_Waiter] = FairQueue()
+        self._recent: deque[tuple[float, Group]] = deque(maxlen=256)  # who took one, and when
+        self._own_starts: dict[Group, asyncio.Semaphore] = {}
         self._watchers = 0  # callers of `wait_for`
-        self._urgent = 0  # how many of the first waiters are replacements
         self._changed: asyncio.Future[None] = self._loop.create_future()
         self._refill: asyncio.TimerHandle | None = None
         self._backoff: asyncio.TimerHandle | None = None
@@ -59,38 +76,46 @@ class WarmPool:
         self._outages = 0
         self._closed = False
 
-    @property
-    def waiting(self) -> int:
-        return len(self._waiters)
+    def waiting(self, group: Group | None = None) -> int:
+        return len(list(self._waiters.of(group)))
 
     async def take(
-        self, seconds: float | None, urgent: bool = False, volume: Volume | None = None
+        self,
+        group: Group,
+        seconds: float | None,
+        urgent: bool = False,
+        volume: Volume | None = None,
     ) -> Kernel:
-        """Raises TimeoutError if none is ready in time."""
+        """Raises TimeoutError if none is ready in time. `urgent` counts within the group."""
         if volume:
-            return await self._start_on(volume, seconds)
-        waiter: asyncio.Future[Kernel | KernelPoolError] = self._loop.create_future()
-        self._waiters.insert(self._urgent if urgent else len(self._waiters), waiter)
-        self._urgent += urgent
+            return await self._start_on(volume, group, seconds)
+        waiter = _Waiter(self._loop.create_future(), urgent)
+        position = sum(each.urgent for each in self._waiters.of(group)) if urgent else None
+        self._waiters.add(group, waiter, position)
         self._pause_refill(REFILL_DELAY)
         self._balance()
         try:
-            if not await settled(waiter, seconds):
+            if not await settled(waiter.outcome, seconds):
                 raise TimeoutError
         except (asyncio.CancelledError, TimeoutError):
-            if not waiter.done():
-                self._urgent -= self._waiters.index(waiter) < self._urgent
-                self._waiters.remove(waiter)
-            elif not isinstance(kernel := waiter.result(), KernelPoolError):
+            if not waiter.outcome.done():
+                self._waiters.remove(group, waiter)
+            elif not isinstance(kernel := waiter.outcome.result(), KernelPoolError):
                 self._add(kernel)  # it has run no user code, so it can go back
             raise
-        if isinstance(outcome := waiter.result(), KernelPoolError):
+        if isinstance(outcome := waiter.outcome.result(), KernelPoolError):
             raise copy.copy(outcome) from outcome.__cause__  # many callers may get the same one
         return outcome
 
-    async def _start_on(self, volume: Volume, seconds: float | None) -> Kernel:
+    async def _start_on(self, volume: Volume, group: Group, seconds: float | None) -> Kernel:
         """A running sandbox takes no further mount, so no warm one can serve."""
-        starting = self._tasks.spawn(self._start_with_retries(volume), awaited=True)
+        few = self._own_starts.setdefault(group, asyncio.Semaphore(self._most_for_waiters))
+
+        async def start() -> Kernel:
+            async with few:  # so that one group's replacements cannot crowd out the others' starts
+                return await self._start_with_retries(volume)
+
+        starting = self._tasks.spawn(start(), awaited=True)
         try:
             if not await settled(starting, seconds):
                 raise TimeoutError
@@ -139,20 +164,21 @@ class WarmPool:
 
     def _balance(self) -> None:
         """Match waiters with sandboxes, and start what is missing. It never awaits."""
-        while self._waiters and self.ready:
+        while self.ready and (groups := self._entitled()):
             kernel = self.ready.popleft()
             if kernel.alive:
                 kernel.on_death = None
-                self._serve(kernel)
+                group = min(groups, key=self._waiters.last_turn)
+                self._recent.append((self._loop.time(), group))
+                self._waiters.serve(group).outcome.set_result(kernel)
             else:
                 self.retire(kernel, "died_warm")
         if self._closed:
             while self._waiters:
-                self._serve(pool_closed())
+                self._fail_one(pool_closed())
         elif self._backoff and self.last_failure:
             while len(self._waiters) > len(self.starting):
-                self._urgent = min(self._urgent, len(self._waiters) - 1)
-                self._waiters.pop().set_result(self.last_failure)
+                self._fail_one(self.last_failure)
         else:
             missing = 0 if self._refill else self.size - len(self.ready)
             wanted = max(
@@ -200,9 +226,19 @@ class WarmPool:
         log.info("a sandbox could not start: %s", error)
         return error
 
-    def _serve(self, outcome: Kernel | KernelPoolError) -> None:
-        self._urgent = max(self._urgent - 1, 0)
-        self._waiters.popleft().set_result(outcome)
+    def _entitled(self) -> list[Group]:
+        """The waiting groups that may have one of the sandboxes that are ready."""
+        groups, reserve = list(self._waiters.queues), self.size // 2
+        if not self._groups.several or len(self.ready) > reserve or self._backoff:
+            return groups
+        since = self._loop.time() - RECENT_SECONDS
+        taken = Counter(group for when, group in self._recent if when > since)
+        most = max(taken.values(), default=0)
+        return [g for g in groups if taken[g] < self.size - reserve or 2 * taken[g] <= most]
+
+    def _fail_one(self, error: KernelPoolError) -> None:
+        group = self._waiters.longest()
+        self._waiters.remove(group, self._waiters.queues[group][-1]).outcome.set_result(error)
 
     def _on_started(self, task: asyncio.Task[Kernel]) -> None:
         self.starting.discard(task)

@@ -6,13 +6,14 @@ import asyncio
 import os
 import tempfile
 import weakref
+from collections.abc import AsyncIterable, AsyncIterator
 from pathlib import Path
 from typing import Any
 
-from ..arguments import CellArguments
-from ..config import HostPath
+from ..arguments import CellArguments, LeaseArguments
+from ..config import HostPath, check_profile_name
 from ..limits import Limits
-from ..records import Stats, record_of
+from ..records import ProfileStats, Stats, record_of
 from ..relay import OutputSink
 from ..result import Result
 from ..session import Checkpoint
@@ -20,7 +21,7 @@ from ..session.host_tools import Toolbox
 from ..session.recovery.checkpoint import state_of
 from ..session.workspace.upload_download import chunks_at
 from ..tasks import in_thread, resolve
-from ..wire import EVENTS, to_segment
+from ..wire import EVENTS, to_json, to_segment
 from .http_client import HttpClient
 from .replies import NotFound
 from .session import RemoteSession, Request, cell_body, read_cell
@@ -30,6 +31,12 @@ NO_TOOLS = (
     "A remote pool takes no tools=: they are functions of this process, which the service cannot "
     "call. Use a local Pool."
 )
+
+
+async def _after(prefix: bytes, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    yield prefix
+    async for chunk in chunks:
+        yield chunk
 
 
 class ServicePool:
@@ -43,20 +50,28 @@ class ServicePool:
         self._streams: dict[asyncio.Task[None], asyncio.Future[RemoteSession]] = {}
 
     async def lease(
-        self, key: str | None, restore: Checkpoint | None, toolbox: Toolbox | None
+        self,
+        key: str | None,
+        restore: Checkpoint | None,
+        toolbox: Toolbox | None,
+        arguments: LeaseArguments,
     ) -> RemoteSession:
         state_of(restore)
         if toolbox and toolbox.specs:
             raise ValueError(NO_TOOLS)
         await self.open()
+        given = arguments.given()  # older services lack the fields
         if restore is None:
-            request = self.http.open("POST", "/sessions", {"key": key}, events=key is None)
+            request = self.http.open("POST", "/sessions", {"key": key} | given, events=key is None)
             return await self._adopt(request)
-        route = "/restore" if key is None else f"/restore?key={to_segment(key)}"
+        # In the body, as a URL ends up in the logs of proxies.
+        prefix = to_json(given) if given else b""
+        query = {"key": key and to_segment(key), "fields_size": len(prefix)}
+        route = "/restore?" + "&".join(f"{name}={value}" for name, value in query.items() if value)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "checkpoint")
             await in_thread(lambda: restore.save(path))
-            content = chunks_at(path)
+            content = _after(prefix, chunks_at(path))
             return await self._adopt(
                 self.http.open("POST", route, content=content, events=key is None)
             )
@@ -82,11 +97,16 @@ class ServicePool:
 
     async def stats(self) -> Stats:
         await self.open()
-        return record_of(Stats, (await self.http.ask("GET", "/pool"))["stats"])
+        stats = (await self.http.ask("GET", "/pool"))["stats"]
+        profiles = {k: record_of(ProfileStats, v) for k, v in stats.get("profiles", {}).items()}
+        return record_of(Stats, stats | {"profiles": profiles})
 
-    async def describe(self) -> str:
+    async def describe(self, profile: str | None) -> str:
+        route = (
+            "/describe" if profile is None else f"/describe?profile={check_profile_name(profile)}"
+        )
         await self.open()
-        return str((await self.http.ask("GET", "/describe"))["text"])
+        return str((await self.http.ask("GET", route))["text"])
 
     async def close(self) -> None:
         if os.getpid() != self.http.pid or self.http.closed:
@@ -114,8 +134,9 @@ class ServicePool:
             self._is_open = True
 
     def _handle(self, about: dict[str, Any]) -> RemoteSession:
+        limits = record_of(Limits, about["limits"]) if "limits" in about else self._limits
         session = self._handles.setdefault(
-            about["lease"], RemoteSession(self.http, about, self._limits.workspace, self._adopt)
+            about["lease"], RemoteSession(self.http, about, limits.workspace, self._adopt)
         )
         session.sandbox_id = about["sandbox_id"]
         return session

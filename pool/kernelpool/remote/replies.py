@@ -18,8 +18,8 @@ def error_of(cause: dict[str, Any]) -> Exception:
     message = cause["message"]
     match cause["type"]:
         case "pool_busy":
-            counts = ("leased", "max_sessions", "waiting", "last_failure")
-            return PoolBusy(message, *(cause[name] for name in counts))
+            counts = ("leased", "max_sessions", "waiting", "last_failure", "limit")
+            return PoolBusy(message, *(cause[name] for name in counts if name in cause))
         case "closed":
             return Closed(message, cause["reason"])
         case "limit_exceeded":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ import httpx
 
 from ..arguments import CellArguments
 from ..errors import Closed
+from ..groups import DEFAULT_PROFILE
 from ..records import Variable, record_of
 from ..relay import OutputSink, Running
 from ..result import Result, result_from_dict
@@ -42,6 +43,8 @@ class RemoteSession:
         adopt: Callable[[Request], Awaitable[RemoteSession]],
     ) -> None:
         self.key: str | None = about["key"]
+        self.profile: str = about.get("profile", DEFAULT_PROFILE)
+        self.metadata: Mapping[str, str] = about.get("metadata", {})
         self.sandbox_id: str | None = about["sandbox_id"]  # as of the last reply
         self.closed: Closed | None = None
         self.files = AsyncFiles(RemoteWorkspace(self._open, self._ask, capacity))

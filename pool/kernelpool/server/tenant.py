@@ -51,6 +51,8 @@ class Tenant:
     ) -> LocalSession:
         """As `LocalPool.lease`. Whoever takes a session without a key has to close it."""
         if key is not None and not restore and (session := self._unkeyed.get(self.id, key)):
+            if arguments := options.get("arguments"):
+                arguments.check_agrees(session.arguments)
             return session
         return self._keep(await self._pool.lease(await self._scoped(key), restore, **options))
 

@@ -7,13 +7,14 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
-from ..arguments import CellArguments
+from ..arguments import CellArguments, LeaseArguments
 from ..config import Settings
 from ..errors import Closed, LimitExceeded, StoreError, check_process, pool_closed
+from ..groups import DEFAULT_PROFILE, Group
 from ..kernel import Kernel, Message
 from ..kernel.transfer import Transfer
 from ..records import Variable
@@ -44,12 +45,20 @@ if TYPE_CHECKING:
     from nbformat import NotebookNode
 
 
+class SessionSource(SandboxSource, Protocol):
+    """The sandboxes of one lease."""
+
+    settings: Settings  # those of its profile
+    image: str
+    group: Group
+
+
 class SessionOwner(Protocol):
     """What a session needs of its pool."""
 
-    image: str
-
-    async def lease(self, key: str | None, restore: SavedState | None = None) -> LocalSession: ...
+    async def lease(
+        self, key: str | None, restore: SavedState | None, arguments: LeaseArguments, group: Group
+    ) -> LocalSession: ...
 
     async def acquire_slot(self, session: LocalSession) -> None: ...
 
@@ -67,8 +76,8 @@ class LocalSession:
     def __init__(
         self,
         key: str | None,
-        settings: Settings,
-        source: SandboxSource,
+        arguments: LeaseArguments,
+        source: SessionSource,
         tasks: Tasks,
         owner: SessionOwner,
         record: SessionRecord | None = None,
@@ -77,7 +86,9 @@ class LocalSession:
         """With a `stored_id` it is the handle on a session that sleeps in the store."""
         self.key = key
         self.id = stored_id or secrets.token_hex(8)  # a later session of the key has another
-        self.settings = settings
+        self.arguments = arguments
+        self.source = source
+        self.settings = settings = source.settings
         self.lifecycle = Lifecycle(State.SUSPENDED if stored_id else State.REPLACING)
         self.slot = SandboxSlot(self.lifecycle, settings, source, tasks)
         self.expiry = Expiry(settings, self._on_expiry)
@@ -85,7 +96,6 @@ class LocalSession:
         self.files = AsyncFiles(self.workspace)
         self.on_close: list[Callable[[], object]] = []
         self._tasks = tasks
-        self._source = source
         self._owner = owner
         self._pid = os.getpid()
         self._loop = asyncio.get_running_loop()
@@ -106,6 +116,22 @@ class LocalSession:
         self._jobs = Jobs(tasks, self.expiry.held, self._store)
         self._resuming: asyncio.Task[None] | None = None
         self._waking_cells: set[Cell] = set()
+
+    @property
+    def profile(self) -> str:
+        return self.arguments.profile or DEFAULT_PROFILE
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        return self.arguments.env or {}
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return self.arguments.metadata or {}
+
+    @property
+    def group(self) -> Group:
+        return self.source.group
 
     @property
     def sandbox_id(self) -> str | None:
@@ -273,10 +299,11 @@ class LocalSession:
                         "Delete the large ones, or raise the limits."
                     ) from None
         self._autosave.report_failures(saved=state.variables)
-        return Checkpoint(replace(state, born=None, new=False))
+        return Checkpoint(replace(state, born=None, new=False, arguments=LeaseArguments()))
 
     async def fork(self, key: str | None) -> LocalSession:
-        return await self._owner.lease(key, state_of(await self.checkpoint()))
+        state = state_of(await self.checkpoint())
+        return await self._owner.lease(key, state, LeaseArguments(self.profile), self.group)
 
     def _inherit(self, state: SavedState) -> None:
         self._history = History(state.history)
@@ -284,7 +311,13 @@ class LocalSession:
 
     def _base_state(self) -> SavedState:
         history, born = list(self._history.cells), self.expiry.born
-        return SavedState(self._owner.image, history=history, born=born, new=self.slot.is_new)
+        return SavedState(
+            self.source.image,
+            history=history,
+            born=born,
+            new=self.slot.is_new,
+            arguments=self.arguments,
+        )
 
     # The lifecycle
 
@@ -297,7 +330,7 @@ class LocalSession:
             await self.slot.live()
         else:
             self._begin_empty(ended)
-            self.slot.attach(await self._source.take())
+            self.slot.attach(await self.source.take())
         self.expiry.born = time.time()
         try:
             if self._store:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ..arguments import LeaseArguments
 from ..limits import KIB, MIB
 from ..session.history import PastCell
 from ..session.recovery import checkpoint
@@ -45,6 +46,10 @@ class Manifest:
     @property
     def blobs(self) -> dict[str, int]:
         return dict(ref for refs in self.streams.values() for ref in refs)
+
+    @property
+    def arguments(self) -> LeaseArguments:
+        return LeaseArguments(**self.about.get("arguments", {}))
 
     def encode(self) -> bytes:
         body = json.dumps(vars(self)).encode()
@@ -162,7 +167,7 @@ class Packer:
                 streams[name].append(ref)
         self._seen = seen
         about = {name: getattr(state, name) for name in ("image", "notice", "lost", "born", "new")}
-        return Manifest(key, lease, about, streams)
+        return Manifest(key, lease, about | {"arguments": state.arguments.given()}, streams)
 
 
 def unpack(manifest: Manifest, read: Callable[[Ref], bytes], *, whole: bool) -> SavedState:

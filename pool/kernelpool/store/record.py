@@ -9,13 +9,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ..arguments import LeaseArguments
 from ..backends.threads import in_daemon_thread
 from ..config import Settings
 from ..errors import Closed, StoreError
 from ..limits import MIB
 from ..session.notices import SUPERSEDED
 from ..session.recovery.checkpoint import SavedState
-from ..session.recovery.record import Status, Stored
+from ..session.recovery.record import Status, Stored, StoredLease
 from ..tasks import Tasks, log, settled, within
 from .folder import Claim, Folder, Head, is_claimed, key_in_use
 from .manifest import Ref
@@ -56,11 +57,11 @@ class Store:
     def record(self, key: str) -> Record:
         return self._records.setdefault(key, Record(self, key, self._tasks))
 
-    async def sleeping(self) -> dict[str, str]:
-        """The lease's id, by key. A format 1 state does not hold its key, so it is left out."""
+    async def sleeping(self) -> dict[str, StoredLease]:
+        """The leases, by key. A format 1 state does not hold its key, so it is left out."""
 
-        def job() -> dict[str, str]:
-            return {h.manifest.key: h.lease for h in self.folder.heads() if h.manifest}
+        def job() -> dict[str, StoredLease]:
+            return {h.manifest.key: _lease_of(h) for h in self.folder.heads() if h.manifest}
 
         return await self.call(job, "read", LIST_SECONDS)
 
@@ -116,11 +117,11 @@ class Record:
         self._last = self._tasks.spawn(run(self._last), awaited=awaited)
         return asyncio.shield(self._last) if awaited else self._last
 
-    async def lease_id(self) -> str | None:
+    async def lease(self) -> StoredLease | None:
         """That of the key's session in the store, if it has one."""
         head = await self._queue(lambda: self._folder.head(self._home), "read")
         self._size = sum(head.manifest.blobs.values()) if head and head.manifest else self._size
-        return head.lease if head else None
+        return _lease_of(head) if head else None
 
     async def tombstone(self) -> str | None:
         def job() -> str | None:
@@ -237,6 +238,10 @@ class Record:
 
     async def _read(self, ref: Ref) -> bytes:
         return await self._queue(lambda: self._folder.read(self._home, ref), "read")
+
+
+def _lease_of(head: Head) -> StoredLease:
+    return StoredLease(head.lease, head.manifest.arguments if head.manifest else LeaseArguments())
 
 
 def _check_lease(head: Head | None, lease: str) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import threading
 import weakref
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..api.pool import AsyncPoolBase
 from ..api.protocols import PoolCore, SessionCore
-from ..arguments import CellArguments
+from ..arguments import CellArguments, LeaseArguments
 from ..config import check_key
 from ..records import Stats
 from ..relay import OnOutput, Running
@@ -77,11 +77,17 @@ class PoolBase:
         *,
         restore: Checkpoint | None = None,
         tools: Functions | None = None,
+        profile: str | None = None,
+        env: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> Session:
         key = None if key is None else check_key(key)
         toolbox = None if tools is None else Toolbox(tools, self._tool_loop.run)
+        arguments = LeaseArguments(profile, env, metadata)
         return self._wrap(
-            self._portal.call(lambda: self._core.lease(key, restore, toolbox), end_unless_keyed)
+            self._portal.call(
+                lambda: self._core.lease(key, restore, toolbox, arguments), end_unless_keyed
+            )
         )
 
     def get(self, key: str) -> Session | None:
@@ -102,8 +108,8 @@ class PoolBase:
         cell = CellArguments(code, timeout, structured)
         return self._portal.relay(lambda sink: Running.of(self._core.run(cell, sink)), on_output)
 
-    def describe(self) -> str:
-        return self._portal.call(self._core.describe)
+    def describe(self, *, profile: str | None = None) -> str:
+        return self._portal.call(lambda: self._core.describe(profile))
 
     def stats(self) -> Stats:
         return self._portal.call(self._core.stats)

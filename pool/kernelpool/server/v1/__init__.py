@@ -35,12 +35,13 @@ def api_of(service: Service) -> FastAPI:
 
 
 def frontend(service: Service) -> Frontend:
-    api, limits = api_of(service), service.settings.limits
+    api = api_of(service)
+    every = [settings.limits for settings in service.settings.by_profile().values()]
 
     def max_body(scope: Scope) -> int:
         if scope["path"] == "/v1/restore":
-            return limits.memory + limits.workspace + MAX_BODY
-        return limits.workspace if scope["method"] == "PUT" else MAX_BODY
+            return max(limits.memory + limits.workspace for limits in every) + MAX_BODY
+        return max(limits.workspace for limits in every) if scope["method"] == "PUT" else MAX_BODY
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_sandbox(message: Message) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any
 
 from starlette.requests import Request
 
 from ...errors import Closed
+from ...groups import DEFAULT_PROFILE
 from ...session import LocalSession
 from ...wire import LEASE_HEADER, from_segment
 from ..frontend import tenant_of
@@ -23,7 +25,10 @@ def service_of(request: Request) -> Service:
 
 
 def describe(request: Request, session: LocalSession) -> dict[str, Any]:
-    return describe_session(tenant_of(request), session) | {"lease": session.id}
+    about = {"lease": session.id, "profile": session.profile, "metadata": session.metadata}
+    if session.profile != DEFAULT_PROFILE:
+        about["limits"] = asdict(session.settings.limits)
+    return describe_session(tenant_of(request), session) | about
 
 
 async def find(request: Request, segment: str, create: bool = False) -> LocalSession:

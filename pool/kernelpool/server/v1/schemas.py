@@ -36,10 +36,19 @@ class NewSession(_Request):
     key: str | None = Field(None, description="Printable text of 1 to 256 characters.")
 
 
+class NewLease(NewSession):
+    profile: str | None = Field(None, description="One of the operator's profiles.")
+    env: dict[str, str] | None = Field(None, description="Environment variables of this lease.")
+    metadata: dict[str, str] | None = Field(None, description="Your own; kept with the session.")
+
+
 class Session(BaseModel):
     key: str | None
     name: str = Field(description="What stands for {key} in a URL: the key, or a random name.")
     lease: str = Field(description="Send it as Kernelpool-Lease to get 410 once this has ended.")
+    profile: str
+    limits: dict[str, float | None] | None = Field(None, description="If it has a named profile.")
+    metadata: dict[str, str]
     sandbox_id: str | None
     asleep: bool = Field(description="It is in the store, with no sandbox.")
     busy: bool
@@ -117,7 +126,7 @@ class Variables(BaseModel):
 
 class Pool(BaseModel):
     stats: Stats
-    limits: dict[str, float]
+    limits: dict[str, float | None]
 
 
 class Description(BaseModel):

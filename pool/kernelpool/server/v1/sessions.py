@@ -7,13 +7,14 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from ...arguments import LeaseArguments
 from ...session import LocalSession
 from ..frontend import tenant_of, while_connected
 from ..overview import with_memory
 from ..problems import Json
 from . import lookup, schemas
 from .lookup import find, service_of
-from .schemas import Key, NewSession
+from .schemas import Key, NewLease
 from .streams import Emit, Events, wants_events
 
 router = APIRouter(tags=["sessions"])
@@ -41,9 +42,11 @@ async def reply_with_session(
 
 
 @router.post("/sessions", responses=NEW_SESSION)
-async def lease(request: Request, new: NewSession | None = None) -> Response:
+async def lease(request: Request, new: NewLease | None = None) -> Response:
     """The key's session if it has one, else a new one, after a wait if the pool is full."""
-    return await reply_with_session(request, tenant_of(request).lease(new.key if new else None))
+    arguments = LeaseArguments(new.profile, new.env, new.metadata) if new else None
+    leasing = tenant_of(request).lease(new.key if new else None, arguments=arguments)
+    return await reply_with_session(request, leasing)
 
 
 @router.get("/sessions", responses=schemas.reply_of(schemas.Sessions))
@@ -76,6 +79,7 @@ async def get_pool(request: Request) -> Response:
 
 
 @router.get("/describe", responses=schemas.reply_of(schemas.Description))
-async def describe(request: Request) -> Response:
+async def describe(request: Request, profile: str | None = None) -> Response:
     """What a model should know of the sandbox: limits, packages, and what persists."""
-    return Json({"text": await while_connected(request, service_of(request).pool.describe())})
+    describing = service_of(request).pool.describe(profile)
+    return Json({"text": await while_connected(request, describing)})

@@ -1,16 +1,20 @@
 """A session's state as a whole: looking at it, copying it, and dropping it."""
 
 import asyncio
+import json
 import tempfile
+from collections.abc import AsyncIterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
+from ...arguments import LeaseArguments
 from ...config import check_key
 from ...session import Checkpoint
 from ...tasks import write_in_thread
-from ..frontend import tenant_of, while_connected
+from ..frontend import MAX_BODY, tenant_of, while_connected
 from ..problems import Json
 from . import schemas
 from .lookup import find
@@ -61,17 +65,45 @@ async def checkpoint(request: Request, key: Key) -> Response:
 
 
 @router.post("/restore", responses=NEW_SESSION, openapi_extra=schemas.UPLOAD)
-async def restore(request: Request, key: str | None = None) -> Response:
-    """A new session from the checkpoint in the body. The key must not be in use."""
+async def restore(
+    request: Request,
+    key: str | None = None,
+    fields_size: Annotated[int, Query(ge=0, le=MAX_BODY)] = 0,
+) -> Response:
+    """A new session from the checkpoint in the body. The key must not be in use.
+
+    The body's first `fields_size` bytes are a JSON object with `profile`, `env` and `metadata`.
+    """
+    fields = bytearray()
+
+    async def after_fields() -> AsyncIterator[bytes]:
+        async for chunk in request.stream():
+            missing = fields_size - len(fields)
+            fields.extend(chunk[:missing])
+            yield chunk[missing:]
+
     if key is not None:
         check_key(key)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "body")
         with path.open("wb") as file:
-            await write_in_thread(request.stream(), file)
+            await write_in_thread(after_fields(), file)
+        arguments = _lease_arguments(fields or b"{}")
         try:
             loaded = await asyncio.to_thread(Checkpoint.load, path)
         except ValueError as error:
             cause = str(error).replace(str(path), "The body").partition(" The file was left")[0]
             raise ValueError(cause) from None
-    return await reply_with_session(request, tenant_of(request).lease(key, loaded))
+    return await reply_with_session(
+        request, tenant_of(request).lease(key, loaded, arguments=arguments)
+    )
+
+
+def _lease_arguments(text: bytes | bytearray) -> LeaseArguments:
+    try:
+        return LeaseArguments(**json.loads(text))
+    except (TypeError, RecursionError, json.JSONDecodeError, UnicodeDecodeError):
+        raise ValueError(
+            "The body's first fields_size bytes must be a JSON object with no other fields than "
+            "profile, env and metadata."
+        ) from None

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ...arguments import LeaseArguments
 from ...config import HostPath
 from ...kernel.paths import is_relative_path
 from ...kernel.transfer import Entry
@@ -47,6 +48,7 @@ class SavedState:
     lost: tuple[str, ...] = ()  # "state" and "workspace", if that notice says they were lost
     born: float | None = None  # when a stored lease began, by the wall clock
     new: bool = False  # a stored session began empty, and has given no result yet
+    arguments: LeaseArguments = field(default_factory=LeaseArguments)  # for the store alone
 
     @property
     def size(self) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Literal, NamedTuple, Protocol
 
+from ...arguments import LeaseArguments
 from ...config import Settings
 from ...kernel.transfer import FileTransfer
 from .. import notices
@@ -16,6 +17,13 @@ from .checkpoint import SavedState
 # How the last owner left a key. "asleep": its state is the last that the session had. "awake": the
 # owner was killed. "unsaved": a later state could not be written.
 Status = Literal["asleep", "awake", "unsaved"]
+
+
+class StoredLease(NamedTuple):
+    """What is known of a sleeping session without loading its state."""
+
+    id: str
+    arguments: LeaseArguments
 
 
 class Stored(NamedTuple):
