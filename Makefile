@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test test-unit lint bench soak crash-test fuzz test-builds test-cgroup2 test-kubernetes
-.PHONY: test-image test-image-embedded test-snapshots test-tools
+.PHONY: test-large-files test-image test-image-embedded test-snapshots test-tools
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -48,6 +48,9 @@ bench: .venv-bench/.made  ## Run the benchmarks
 
 soak: .venv/.dev  ## Run a long mixed load, and look for leaks
 	$(BIN)/python tests/slow/soak.py
+
+test-large-files: .venv/.dev  ## Analyse 5 GB in a 512 MiB sandbox; it needs 25 GB of disk
+	FULL_SIZE=1 $(BIN)/pytest --timeout=3000 tests/large_files/test_analysis.py
 
 crash-test: .venv/.dev  ## Kill a service 300 times, and look for lost work; as root
 	PYTHONPATH=tests $(BIN)/python -m support.crashes

@@ -8,7 +8,7 @@ import platform
 import resource
 from pathlib import Path
 
-from . import cells, chart, checkpoints, density, growth, lifecycle, throughput
+from . import cells, chart, checkpoints, density, growth, large_files, lifecycle, throughput
 from .timing import HEADER
 
 USUAL = (
@@ -18,6 +18,8 @@ USUAL = (
     lifecycle.leases,
     lifecycle.cold_starts,
     lifecycle.files,
+    large_files.large_upload,
+    large_files.beside_files,
     density.idle,
     throughput.throughput,
     density.service_load,

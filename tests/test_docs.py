@@ -43,6 +43,11 @@ def test_profiles_page_runs(tmp_path):
     assert run_blocks("docs/profiles.md", tmp_path) == "large {'user': '7'} 'eu'\n"
 
 
+def test_files_page_runs(tmp_path):
+    run_blocks("docs/files.md", tmp_path)
+    assert "north,8" in (tmp_path / "totals.csv").read_text()
+
+
 def test_checkpoints_page_runs(tmp_path):
     run_blocks("docs/checkpoints.md", tmp_path)
     assert (tmp_path / "chat.checkpoint").exists()

@@ -12,6 +12,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from . import spill
 from .disk_usage import Usage, mounts_under
 from .disk_watch import DiskWatch
 from .reactor import Reactor
@@ -63,6 +64,7 @@ class Disk:
     def __init__(self, root: str, reactor: Reactor, kill: Callable[[], None]) -> None:
         self._root, self._reactor, self._kill = root, reactor, kill
         self._watch: DiskWatch | None = None
+        self.mounts = mounts_under(root)
         _unlock(root)  # an earlier sandbox may have shut it
         _refuse_preallocation()
 
@@ -116,8 +118,8 @@ class Disk:
 
     def _listing(self, folder: str) -> list[str]:
         """Without the pool's own folders, and those that lead to its `mounts`."""
-        fixed = {os.path.relpath(at, self._root).split("/")[0] for at in mounts_under(self._root)}
-        fixed |= {_FILLING, _ASIDE, _EMPTYING, ".kernelpool-tmp"}
+        fixed = {os.path.relpath(at, self._root).split("/")[0] for at in self.mounts}
+        fixed |= {_FILLING, _ASIDE, _EMPTYING, spill.FOLDER}
         return [name for name in os.listdir(self._path(folder)) if name not in fixed]
 
     def _move(self, names: list[str], source: str, target: str) -> None:

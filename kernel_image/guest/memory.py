@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 from typing import Literal
 
 # Near the limit, Linux evicts and rereads library pages for minutes before it kills anything.
 # So memory counts as exhausted when what cannot be evicted passes FULL, or when it has passed
 # TIGHT and the rereading has gone on for THRASH_SECONDS. Reading a memory-mapped file of data
-# faults just as often, and that is the cell's work.
+# faults just as often, and that is the cell's work. So is reading or writing a large file, whose
+# pages push the libraries' out.
 FULL = 0.95
 TIGHT = 0.75
 THRASH_SECONDS = 2.0
 THRASH_FAULTS_PER_SECOND = 200
+LEAST_STREAMED_PER_SECOND = 4 * 2**20
 LEAST_MAPPED_DATA = 16 * 2**20
 _NOT_DATA = (b"/dev/", b"/tmp/", b"/usr/lib/locale/")
-_FILE_FOLDERS = ("/workspace", "/tmp", "/dev/shm", "/packages")
+_FILE_FOLDERS = ("/tmp", "/dev/shm", "/packages")
 
 
 def _field(text: bytes, name: bytes) -> int:
@@ -44,20 +47,32 @@ def _find(limit: int) -> tuple[str, bool] | None:
     return None
 
 
+def mapped_files(prefix: bytes) -> Iterator[list[tuple[bytes, bytes, bytes]]]:
+    """For each process that maps files under the prefix: the access, addresses and path of each."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        if prefix in (maps := _read(f"/proc/{pid}/maps")):
+            lines = (line.split(None, 5) for line in maps.splitlines() if prefix in line)
+            yield [(r[1], r[0], r[5]) for r in lines if len(r) == 6 and r[5].startswith(prefix)]
+
+
 def _maps_data() -> bool:
     """Whether a process has mapped a large file that is neither a library nor shared memory."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        lines = (line.split(None, 5) for line in _read(f"/proc/{pid}/maps").splitlines())
-        rows = [row for row in lines if len(row) == 6 and row[5].startswith(b"/")]
-        libraries = {row[5] for row in rows if b"x" in row[1]}
+    for rows in mapped_files(b"/"):
+        libraries = {path for access, _, path in rows if b"x" in access}
         size = 0
-        for span, access, *_, path in rows:
+        for access, span, path in rows:
             if (b"s" in access or path not in libraries) and not path.startswith(_NOT_DATA):
                 start, end = span.split(b"-")
                 size += int(end, 16) - int(start, 16)
         if size >= LEAST_MAPPED_DATA:
             return True
     return False
+
+
+def _streamed() -> int:
+    """The bytes that the processes have read and written by system calls."""
+    counts = (_read(f"/proc/{pid}/io") for pid in os.listdir("/proc") if pid.isdigit())
+    return sum(_field(text, b"rchar:") + _field(text, b"wchar:") for text in counts)
 
 
 def _process_bytes(pid: int, file: str, name: bytes) -> int:
@@ -71,14 +86,16 @@ def heap_of(pids: list[int]) -> int:
 class Memory:
     """Where the cgroup cannot be read (gVisor), every count is 0 and only the engine can tell."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, on_disk: bool) -> None:
         self.limit = limit
+        self._file_folders = _FILE_FOLDERS if on_disk else ("/workspace", *_FILE_FOLDERS)
         self._folder, self._v2 = _find(limit) or ("", False)
         # Opened now: under memory pressure even an open can fail.
         self._stat = self._open("memory.stat")
         self._events = self._open("memory.events" if self._v2 else "memory.oom_control")
         self._sample = (time.monotonic(), 0)
         self._calm_at = time.monotonic()
+        self._streamed = 0
 
     def _open(self, name: str) -> int | None:
         try:
@@ -122,7 +139,7 @@ class Memory:
     def in_files(self) -> int:
         """The bytes held that are files. The cgroup's count has other shared memory in it too."""
         used = 0
-        for folder in _FILE_FOLDERS:
+        for folder in self._file_folders:
             with contextlib.suppress(OSError):
                 space = os.statvfs(folder)
                 used += (space.f_blocks - space.f_bfree) * space.f_frsize
@@ -138,6 +155,10 @@ class Memory:
             rate = (faults - faults_then) / (now - then)
             if held < TIGHT * self.limit or rate < THRASH_FAULTS_PER_SECOND:
                 self._calm_at = now
+            else:
+                before, self._streamed = self._streamed, _streamed()
+                if self._streamed - before >= LEAST_STREAMED_PER_SECOND * (now - then):
+                    self._calm_at = now
         if held >= FULL * self.limit:
             return held, "full"
         if self._sample[0] - self._calm_at >= THRASH_SECONDS:

@@ -13,6 +13,7 @@ from .workspace import walk
 
 SCRATCH = "/tmp"
 HOME = f"{SCRATCH}/home"
+_MAX_FILES = 10_000  # whatever the workspace may hold
 _IMAGE_HOME = os.path.expanduser("~")
 
 # What libraries keep there for themselves: hidden files, their own folders, and tempfile's names.
@@ -42,7 +43,7 @@ class ScratchFiles:
     """Finds new files that look like results. A cell that leaves /tmp alone costs no scan."""
 
     def __init__(self, max_files: int, max_path: int) -> None:
-        self._max_files = max_files
+        self._max_files = min(max_files, _MAX_FILES)
         self._max_path = max_path
         self._usage = (0, 0, 0)
         self._known: set[str] = set()

@@ -14,7 +14,7 @@ import signal
 import time
 from typing import TYPE_CHECKING, Any
 
-from . import frames, resolver, scratch, tunnels
+from . import frames, resolver, scratch, spill, tunnels
 from .changes import Changes
 from .channel import KernelChannel, Route
 from .checkpoint_guard import CheckpointGuard
@@ -54,13 +54,15 @@ class Supervisor:
             from .disk import Disk  # a sandbox that has none need not compile it
 
             self._disk = Disk(config["workspace"], self._reactor, lambda: self._die(cause="disk"))
+            spill.prepare(config["workspace"], config["memory"])
         scratch.link_image_home()
         os.chdir(config["workspace"])
         self._launcher = launcher
         kernel = fork_kernel(config, private, launcher)
         self._host_frames = frames.Decoder(config["max_body"])
-        self._memory = Memory(config["memory"])
-        bounds = (config["workspace"], config["max_files"], config["max_path"])
+        self._memory = Memory(config["memory"], config["on_disk"])
+        mounts = self._disk.mounts if self._disk else ()
+        bounds = (config["workspace"], config["max_files"], config["max_path"], mounts)
         self._workspace, self._changes = Workspace(*bounds), Changes(*bounds)
         in_scratch = scratch.ScratchFiles(config["max_files"], config["max_path"])
         reports = FileReports(config["workspace"], config["max_files"], self._changes, in_scratch)
@@ -162,7 +164,9 @@ class Supervisor:
                 answer = {}, b""
             elif name == "listen":
                 self._kernel.listening, answer = True, ({}, b"")
-            elif name in ("list", "read", "abort"):
+            elif name == "changes":
+                answer = self._changes.since(call.body, **arguments)
+            elif name in ("list", "more", "read", "abort"):
                 answer = getattr(self._workspace, name)(**arguments)
             elif self._dead:
                 # The files may have been carried over already; the host repeats it over there.
@@ -238,6 +242,7 @@ class Supervisor:
         if self._dead:
             return
         self._dead = True
+        self._changes.hurry()
         in_files = self._memory.in_files()  # before the files that have no name go
         kill_all(but=self._checkpoints.writer)
         # A kill is counted before its victim has ended, so it may have been put down to a child.

@@ -10,6 +10,7 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 MAX_CODE_BYTES = 4 * MIB
 MAX_FILES = 10_000
+MAX_DISK_FILES = 250_000
 MAX_PATH_BYTES = 1024
 MAX_OUTPUTS = 10_000
 MAX_CHILDREN = 32  # a sandbox's commands and further kernels, at once
@@ -135,4 +136,4 @@ class Limits:
 
 def max_files(limits: Limits) -> int:
     """How many files and folders /workspace may hold."""
-    return min(max(limits.disk // 4096, MAX_FILES), 250_000) if limits.disk else MAX_FILES
+    return min(max(limits.disk // 4096, MAX_FILES), MAX_DISK_FILES) if limits.disk else MAX_FILES

@@ -104,7 +104,9 @@ def test_oom_notice_names_files_only_when_they_held_much(session):
     assert "they held 100 MiB" in result.notice
 
 
-def test_faults_on_mapped_data_go_on_and_on_code_are_called_thrashing(make_pool, tmp_path):
+def test_faults_beside_work_on_data_go_on_and_on_code_alone_are_called_thrashing(
+    make_pool, tmp_path
+):
     # A file with holes reads as fast as memory, and each page that it lacks is still a major fault.
     with open(tmp_path / "pages", "wb") as file:
         os.truncate(file.fileno(), 2**32)
@@ -113,6 +115,12 @@ def test_faults_on_mapped_data_go_on_and_on_code_are_called_thrashing(make_pool,
     with pool.lease() as session:
         assert evaluate(session, FAULTS.format("prot=mmap.PROT_READ", 4)) > 2000
         as_code = "mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC"
+        writing = FAULTS.format(as_code, 4).replace(
+            "    pages[", "    out.write(b'x' * 2**16); pages["
+        )
+        assert (
+            evaluate(session, "del ballast, pages; out = open(os.devnull, 'wb')" + writing) > 2000
+        )
         result = session.run("del ballast, pages\n" + FAULTS.format(as_code, 50))
     assert result.status == "oom"
     assert "thrashing" in result.notice

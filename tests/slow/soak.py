@@ -5,7 +5,7 @@
     python tests/slow/soak.py --leases 10000 --backend oci --preload    # about the cheapest
 
 Every fifth lease meets an OOM, a timeout or a crash. Each leaves a marker and looks for the
-others'. The exit status is 0 only if every count is zero.
+others'. A quarter have their workspace on disk. The exit status is 0 only if every count is zero.
 """
 
 import argparse
@@ -65,8 +65,8 @@ COUNTS = (
 
 
 class Soak:
-    def __init__(self, pool):
-        self.pool = pool
+    def __init__(self, pool, disk_pool):
+        self.pools = (pool, pool, pool, disk_pool)
         self.counts = Counter(dict.fromkeys(COUNTS, 0))
         self.tenants = {}
         self.done = 0
@@ -86,7 +86,8 @@ class Soak:
 
     async def converse(self, number):
         marker = f"marker_{number}"
-        session = await within_reason(self.pool.lease(marker if number % 2 else None))
+        pool = self.pools[number // 3 % len(self.pools)]  # so each meets every fault and key
+        session = await within_reason(pool.lease(marker if number % 2 else None))
         try:
             await self.look(session, number, expected=[])
             value_of(await within_reason(session.run(LEAVE.format(marker=marker))))
@@ -117,9 +118,10 @@ class Soak:
         """Returns the descriptors and the MiB that the process holds once the pool is at rest."""
         shared = iter(numbers)
         await asyncio.gather(*(self.work(shared) for _ in range(at_once)))
-        await within_reason(self.pool.wait())
-        # A sandbox is destroyed in the background, and holds descriptors until then.
-        await within_reason(self.pool._core._tasks.wait())
+        for pool in set(self.pools):
+            await within_reason(pool.wait())
+            # A sandbox is destroyed in the background, and holds descriptors until then.
+            await within_reason(pool._core._tasks.wait())
         gc.collect()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return len(os.listdir("/proc/self/fd")), pages * os.sysconf("SC_PAGE_SIZE") // 2**20
@@ -148,23 +150,25 @@ async def soak(leases, at_once, backend, preload):
         options |= {"limits": Limits(memory="256m"), "preload": ()}
     with (embedded if backend == "oci" else containers).watching() as remains:
         pool = AsyncPool(max_sessions=at_once, lease_timeout=HUNG_SECONDS, **options)
-        run = Soak(pool)
+        options["limits"] = Limits(memory=options["limits"].memory, disk="64m")
+        disk_pool = AsyncPool(max_sessions=at_once, lease_timeout=HUNG_SECONDS, warm=1, **options)
+        run = Soak(pool, disk_pool)
         try:
-            await pool.wait()
+            await asyncio.gather(pool.wait(), disk_pool.wait())
             assert remains(), "the count of containers left would see none of this pool's"
             # The first leases pay for imports and buffers, so growth is counted from after them.
             first = min(max(leases // 10, at_once), leases // 2)
             descriptors, memory = await run.round(range(first), at_once)
             descriptors_after, memory_after = await run.round(range(first, leases), at_once)
         finally:
-            await within_reason(pool.close())
+            await within_reason(asyncio.gather(pool.close(), disk_pool.close()))
         run.counts["containers left"] = len(remains())
     run.counts["descriptors gained"] = max(descriptors_after - descriptors, 0)
     run.counts[COUNTS[-1]] = max(memory_after - memory - MEMORY_SLACK_MIB, 0)
     print(
         f"descriptors {descriptors} to {descriptors_after}, memory {memory} to {memory_after} MiB"
     )
-    print(await pool.stats())
+    print(await pool.stats(), await disk_pool.stats(), sep="\n")
     return run.counts
 
 

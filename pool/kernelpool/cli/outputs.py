@@ -15,6 +15,7 @@ from ..result import Result
 from ..session.workspace.upload_download import DownloadWriter
 from ..sync import Session
 from ..text import count, listing
+from .progress import progress
 
 # A script's exit would flush the files that it left open. A cell's end does not.
 _FLUSH = """
@@ -52,13 +53,15 @@ def save(
     # Given a project's folder, a sandbox could else plant a .git/config that runs its command.
     hidden = {file.path for file in files if "/." in f"/{file.path}"}
     saved, failures = [], []
-    for file in (file for file in files if file.path not in hidden):
-        try:
-            max_bytes -= _fetch(session, file, folder, max_bytes)
-        except (OSError, LimitExceeded) as error:
-            failures.append(f"{file.path} ({getattr(error, 'strerror', None) or error})")
-        else:
-            saved.append(file.path)
+    files = [file for file in files if file.path not in hidden]
+    with progress(session, "Saving", sum(file.size for file in files if file.size <= max_bytes)):
+        for file in files:
+            try:
+                max_bytes -= _fetch(session, file, folder, max_bytes)
+            except (OSError, LimitExceeded) as error:
+                failures.append(f"{file.path} ({getattr(error, 'strerror', None) or error})")
+            else:
+                saved.append(file.path)
     if saved or plots:
         say(f"Saved in {folder}: {listing([*saved, *plots])}")
     if hidden:

@@ -11,10 +11,13 @@ from typing import Annotated
 import typer
 
 from ..config import Options
+from ..limits import max_files
+from ..session.workspace.upload_download import plan_upload
 from ..spec import WORKSPACE
 from ..sync import Pool, Session
 from ..sync.pool import local_pool
 from ..sync.session import local_session
+from .progress import progress
 
 Inputs = Annotated[
     list[Path] | None,
@@ -52,5 +55,13 @@ def single_session(
         with pool.lease() as session:
             local_session(session)[0].slot.recovers = carry_files
             for path in inputs:
-                session.files.upload(path)
+                _upload(session, path)
             yield session
+
+
+def _upload(session: Session, path: Path) -> None:
+    limits = local_session(session)[0].settings.limits
+    plan = plan_upload(path.expanduser(), "", max_files(limits))
+    size = sum(entry.size for entry, _ in plan)
+    with progress(session, f"Copying {path.name}", size if size <= limits.workspace else 0):
+        session.files.upload(path)

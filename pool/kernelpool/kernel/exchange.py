@@ -8,7 +8,7 @@ from typing import Any
 
 from ..kernel_image.guest import frames
 from ..kernel_image.guest.frames import Frame, FrameError
-from ..limits import MAX_FILES, MAX_OUTPUTS, MIB, Limits
+from ..limits import MAX_FILES, MAX_OUTPUTS, MIB, Limits, max_files
 from ..records import FileInfo
 from ..result import Output
 from ..text import encodable, strict
@@ -80,6 +80,7 @@ class Exchange:
         self.outside: list[str] = []  # the first of the files that it left in /tmp
         self.outside_count = 0
         self._on_message = on_message
+        self._max_files = max_files(limits)
         self._budget = self._bytes_left = max_body(limits) + 24 * limits.output
         self._frames_left = frames.MAX_PER_CELL + MAX_OUTPUTS
         self._values_left = max_values(limits)
@@ -100,7 +101,7 @@ class Exchange:
         elif frame.kind == frames.MESSAGE:
             self._message(frame)
         elif frame.kind == frames.CHANGES:
-            rows = rows_of(frame.body, (str, int), MAX_FILES)
+            rows = rows_of(frame.body, (str, int), self._max_files)
             if not all(is_relative_path(path) for path, _ in rows):
                 raise FrameError("a path that leaves the workspace")
             self.files = [FileInfo(encodable(path), size) for path, size in rows]

@@ -16,7 +16,7 @@ from ..config import DEFAULT_PRELOAD, Settings
 from ..errors import BackendError, SetupError
 from ..kernel_image import guest
 from ..kernel_image.guest.config import Config
-from ..limits import MAX_FILES, MAX_OUTPUTS, MAX_PATH_BYTES, MAX_TUNNELS, Limits, format_size
+from ..limits import MAX_OUTPUTS, MAX_PATH_BYTES, MAX_TUNNELS, Limits, format_size, max_files
 from ..spec import PACKAGES, WORKSPACE, shared_memory
 from ..text import one_line
 from . import disk
@@ -108,7 +108,7 @@ def guest_config(settings: Settings, remote: bool = False) -> Config:
         output=limits.output,
         rich_output=limits.rich_output,
         max_outputs=MAX_OUTPUTS,
-        max_files=MAX_FILES,
+        max_files=max_files(limits),
         max_path=MAX_PATH_BYTES,
         max_body=max_body(limits),
         max_tunnels=min(MAX_TUNNELS, max(limits.open_files - 28, 1) // 2 + 1),

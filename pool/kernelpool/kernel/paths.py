@@ -53,7 +53,7 @@ def join(folder: str, name: str) -> str:
 def rows_of(body: bytes, types: tuple[type, ...], most: int) -> list[list[Any]]:
     """A table from a sandbox, checked for its shape. Its numbers fit 64 bits."""
     # Counted before parsing: a body of "[[],[],…" would take thirty times its size.
-    if len(body) - len(body.translate(None, b",[{")) > most * 100:
+    if len(body) - len(body.translate(None, b",[{")) > most * 7 + 1_000_000:
         raise FrameError("a table with too many values")
     rows = frames.load(body).get("rows")
     if not isinstance(rows, list) or len(rows) > most:

@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from ..kernel_image.guest.frames import CHUNK, Frame, FrameError
-from ..limits import MAX_FILES, MIB, MORE_ROOM
+from ..kernel_image.guest.frames import CHUNK, Frame, FrameError, dump
+from ..limits import MAX_FILES, MIB, MORE_ROOM, max_files
 from ..tasks import settled
 from ..text import one_line
 from .channel import Death
@@ -24,6 +24,9 @@ _WINDOW_CALLS = 64
 # Each step earns the transfer more time, at rates that any working link beats.
 _SECONDS_PER_CALL = 0.003
 _SECONDS_PER_BYTE = 1 / (2 * MIB)
+_SECONDS_PER_ROW = 0.001
+_SECONDS_PER_SCANNED_FILE = 0.0002
+_MAX_LISTING_BYTES = 64 * MIB
 
 
 class SandboxEnded(ConnectionError):
@@ -35,7 +38,7 @@ class Entry(NamedTuple):
     mode: int
     size: int
     mtime: int | None = None
-    stamp: int = 0  # differs after any change to the file; 0 if that cannot be said
+    stamp: int = 0  # differs after any change to the file; the guest's `Rows` has the exceptions
 
     @property
     def is_dir(self) -> bool:
@@ -46,6 +49,7 @@ class Entry(NamedTuple):
         return stat.S_ISREG(self.mode)
 
 
+_Entries = list[Entry]  # `list` means the method inside a class
 Sink = Callable[[Entry, int, bytes], Awaitable[object]]
 Upload = tuple[Entry, AsyncIterator[bytes] | None]  # a folder has no chunks
 
@@ -65,6 +69,13 @@ class FileTransfer(Protocol):
     async def remove(self, path: str) -> None: ...
 
 
+class RangedTransfer(FileTransfer, Protocol):
+    """One in this process: with a sandbox, or with the store."""
+
+    async def fetch(self, files: Iterable[Entry], sink: Sink, start: int = 0) -> None:
+        """Of each file, the bytes from `start` up to the size in its entry."""
+
+
 class _Step(NamedTuple):
     op: str
     arguments: dict[str, Any]
@@ -79,41 +90,80 @@ class Transfer:
         self._fatal = fatal
         self.kernel = kernel
         self.changed: list[str] = []  # the paths that it has begun to write or remove
+        self.on_bytes: Callable[[int], None] | None = None  # after each chunk, either way
+        # One answer may follow a scan of every file, or their removal.
+        control_timeout += (max_files(kernel.limits) - MAX_FILES) * _SECONDS_PER_SCANNED_FILE
         self._control_timeout = control_timeout
         self._window: deque[tuple[_Step, int, asyncio.Future[Frame | None]]] = deque()
         # Only waiting uses it up: the time that the host's own disk takes is not the sandbox's.
         self._seconds_left = control_timeout
 
-    async def list(self, path: str, deep: bool, unlock: bool = False) -> tuple[list[Entry], int]:
+    async def list(self, path: str, deep: bool, unlock: bool = False) -> tuple[_Entries, int]:
+        entries: _Entries = []
+        most, size = max_files(self.kernel.limits), 0
+        step = _Step("list", {"path": path, "deep": deep, "unlock": unlock}, path)
+        while True:
+            page = await self._ask(step)
+            found = self._entries(page, min(most - len(entries), MAX_FILES), own=not entries)
+            entries, size = entries + found, size + len(page.body)
+            if type(more := page.meta.get("more")) is not int:
+                skipped = page.meta.get("skipped")
+                return entries, skipped if type(skipped) is int and 0 < skipped < 2**32 else 0
+            if not (found and found[0].path):
+                raise self._fault("a listing that does not end")
+            if size > _MAX_LISTING_BYTES:
+                return entries, 1
+            self._seconds_left += len(found) * _SECONDS_PER_ROW
+            step = _Step("more", {"listing": more}, path)
+
+    async def changes(self, since: int, mark: int, also: Iterable[str]) -> _Entries | None:
+        """What has changed `since` the call that gave that `mark`, and `also` these paths.
+
+        What is gone has the mode 0. None means that only a whole listing can tell.
+        """
+        paths = dump({"paths": list(also)})
+        answer = await self._ask(_Step("changes", {"since": since, "mark": mark}, "", paths))
+        return self._entries(answer, MAX_FILES, own=False) if answer.meta.get("known") else None
+
+    async def _ask(self, step: _Step) -> Frame:
         answers: list[Frame] = []
-        arguments = {"path": path, "deep": deep, "unlock": unlock}
-        await self._run([_Step("list", arguments, path, then=answers.append)])
+        await self._run([step._replace(then=answers.append)])
+        return answers[0]
+
+    def _entries(self, answer: Frame, most: int, own: bool) -> _Entries:
         try:
-            rows = rows_of(answers[0].body, (str, int, int, int, int), MAX_FILES)
+            rows = rows_of(answer.body, (str, int, int, int, int), max(most, 1))
             entries = [Entry(name, mode & 0o177777, *rest) for name, mode, *rest in rows]
-            is_own = len(entries) == 1 and entries[0].path == ""
+            is_own = own and len(entries) == 1 and entries[0].path == ""
+            if len(entries) > most:
+                raise FrameError("a table with too many rows")
             if not is_own and not all(is_relative_path(entry.path) for entry in entries):
                 raise FrameError("a path that leaves the workspace")
         except FrameError as error:
             raise self._fault(str(error)) from None
-        skipped = answers[0].meta.get("skipped")
-        return entries, skipped if type(skipped) is int and 0 < skipped < 2**32 else 0
+        return entries
 
-    async def fetch(self, files: Iterable[Entry], sink: Sink) -> None:
+    async def fetch(self, files: Iterable[Entry], sink: Sink, start: int = 0) -> None:
+        inode = None
+
         def step(file: Entry, offset: int) -> _Step:
             size = min(CHUNK, file.size - offset)
 
             def deliver(answer: Frame) -> Awaitable[object]:
+                nonlocal inode
                 if len(answer.body) > size:
                     raise self._fault("more of a file than was asked for")
                 if len(answer.body) < size:
                     raise OSError(errno.EAGAIN, "The file shrank while it was read", file.path)
+                if offset > start and inode != answer.meta.get("inode"):
+                    raise OSError(errno.EAGAIN, "The file was replaced as it was read", file.path)
+                inode = answer.meta.get("inode")
                 return sink(file, offset, answer.body)
 
             arguments = {"path": file.path, "offset": offset, "size": size}
             return _Step("read", arguments, file.path, then=deliver)
 
-        await self._run(step(file, at) for file in files for at in range(0, file.size or 1, CHUNK))
+        await self._run(step(f, at) for f in files for at in range(start, f.size or 1, CHUNK))
 
     async def store(self, entries: Iterable[Upload]) -> None:
         unfinished: set[int] = set()
@@ -183,6 +233,8 @@ class Transfer:
             raise SandboxEnded(errno.ECONNRESET, "The sandbox ended during the call", step.name)
         if code is not None:
             raise os_error(code, str(frame.meta.get("message")), step.name or ".")
+        if self.on_bytes and size:
+            self.on_bytes(size)
         if step.then and (pending := step.then(frame)):
             await pending
 

@@ -13,7 +13,7 @@ import httpx
 
 from ..kernel.paths import is_relative_path
 from ..kernel.transfer import Entry, FileTransfer, Sink, Upload
-from ..limits import MAX_FILES
+from ..limits import Limits, max_files
 from ..wire import to_segment
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class RemoteWorkspace:
 
     open: Callable[..., AbstractAsyncContextManager[httpx.Response]]
     ask: Callable[..., Awaitable[Any]]
-    capacity: int
+    limits: Limits
 
     async def transfer(self, work: Callable[[FileTransfer], Awaitable[T]]) -> T:
         return await work(self)
@@ -40,7 +40,7 @@ class RemoteWorkspace:
         query = f"path={to_segment(path or '.')}&recursive={deep}"
         listing = await self.ask("GET", f"/files?{query}")
         try:
-            entries = [_entry(row, path) for row in listing["files"][:MAX_FILES]]
+            entries = [_entry(row, path) for row in listing["files"][: max_files(self.limits)]]
             is_own = len(entries) == 1 and entries[0].path == ""
             if is_own or all(is_relative_path(entry.path) for entry in entries):
                 return entries, int(listing["skipped"]) + len(listing["files"]) - len(entries)

@@ -136,7 +136,7 @@ class ServicePool:
     def _handle(self, about: dict[str, Any]) -> RemoteSession:
         limits = record_of(Limits, about["limits"]) if "limits" in about else self._limits
         session = self._handles.setdefault(
-            about["lease"], RemoteSession(self.http, about, limits.workspace, self._adopt)
+            about["lease"], RemoteSession(self.http, about, limits, self._adopt)
         )
         session.sandbox_id = about["sandbox_id"]
         return session

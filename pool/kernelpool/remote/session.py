@@ -14,6 +14,7 @@ import httpx
 from ..arguments import CellArguments
 from ..errors import Closed
 from ..groups import DEFAULT_PROFILE
+from ..limits import Limits
 from ..records import Variable, record_of
 from ..relay import OutputSink, Running
 from ..result import Result, result_from_dict
@@ -39,7 +40,7 @@ class RemoteSession:
         self,
         http: HttpClient,
         about: dict[str, Any],
-        capacity: int,
+        limits: Limits,
         adopt: Callable[[Request], Awaitable[RemoteSession]],
     ) -> None:
         self.key: str | None = about["key"]
@@ -47,7 +48,7 @@ class RemoteSession:
         self.metadata: Mapping[str, str] = about.get("metadata", {})
         self.sandbox_id: str | None = about["sandbox_id"]  # as of the last reply
         self.closed: Closed | None = None
-        self.files = AsyncFiles(RemoteWorkspace(self._open, self._ask, capacity))
+        self.files = AsyncFiles(RemoteWorkspace(self._open, self._ask, limits))
         self._http = http
         self._adopt = adopt
         self._route = f"/sessions/{to_segment(about['name'])}"

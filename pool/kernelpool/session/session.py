@@ -7,7 +7,7 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -31,9 +31,9 @@ from .jobs import Jobs, LocalJob
 from .lifecycle import Lifecycle, State, Trigger
 from .losses import Ended, Loss
 from .recovery.autosave import Autosave
-from .recovery.capture import Capture
+from .recovery.capture import Capture, Purpose
 from .recovery.carryover import SandboxSource
-from .recovery.checkpoint import Checkpoint, SavedState, state_of
+from .recovery.checkpoint import Checkpoint, SavedState
 from .recovery.persistence import Persistence
 from .recovery.record import SessionRecord, StoredView
 from .recovery.replacement import SandboxSlot
@@ -283,27 +283,40 @@ class LocalSession:
                 await self._store.save(self._base_state(), or_clear=True)
             self.lifecycle.check_open()
             self.lifecycle.fire(Trigger.NEEDS_SANDBOX)
-            self._autosave.stop()
-            self.slot.clear("reset")
+            self._clear("reset")
+
+    def _clear(self, reason: str) -> None:
+        self._autosave.stop()
+        self._capture.forget_files()
+        self.slot.clear(reason)
 
     async def checkpoint(self) -> Checkpoint:
+        async with self._captured("checkpoint") as state:
+            return Checkpoint(state)
+
+    async def fork(self, key: str | None) -> LocalSession:
+        async with contextlib.AsyncExitStack() as turn:
+            state = await turn.enter_async_context(self._captured("fork"))
+            if not self.settings.limits.disk:  # else the fork reads the files from this sandbox
+                await turn.aclose()
+            return await self._owner.lease(key, state, LeaseArguments(self.profile), self.group)
+
+    @contextlib.asynccontextmanager
+    async def _captured(self, purpose: Purpose) -> AsyncIterator[SavedState]:
+        """The state as it is now. No cell runs until the block ends."""
         with self.in_use():
             async with self._queue.turn():
                 await self.kernel()
                 try:
-                    state = await self._capture.now()
+                    state = await self._capture.now(purpose)
                 except VariablesError as error:
                     self.check_open()
                     raise LimitExceeded(
                         f"The variables could not be saved, because {error}. "
                         "Delete the large ones, or raise the limits."
                     ) from None
-        self._autosave.report_failures(saved=state.variables)
-        return Checkpoint(replace(state, born=None, new=False, arguments=LeaseArguments()))
-
-    async def fork(self, key: str | None) -> LocalSession:
-        state = state_of(await self.checkpoint())
-        return await self._owner.lease(key, state, LeaseArguments(self.profile), self.group)
+                self._autosave.report_failures(saved=state.variables)
+                yield replace(state, born=None, new=False, arguments=LeaseArguments())
 
     def _inherit(self, state: SavedState) -> None:
         self._history = History(state.history)
@@ -333,9 +346,11 @@ class LocalSession:
             self.slot.attach(await self.source.take())
         self.expiry.born = time.time()
         try:
+            if restore:
+                await self._autosave.restored()
             if self._store:
                 await self._store.save(self._capture.held())
-        except StoreError as error:  # the key is marked all the same, so a loss will be reported
+        except (StoreError, OSError) as error:  # the key is marked, so a loss will be reported
             log.warning("a new session could not be saved: %s", error)
             self._autosave.changed()
 
@@ -374,8 +389,7 @@ class LocalSession:
         if self.lifecycle.state is State.SUSPENDING:
             self.lifecycle.fire(Trigger.SAVED)
             self.expiry.cancel()
-            self._autosave.stop()
-            self.slot.clear("asleep")
+            self._clear("asleep")
             self._history = History()
             self._jobs.unload()
             self._store.release(status)
@@ -414,6 +428,7 @@ class LocalSession:
         state, ended = stored.outcome(self.settings)
         if state and not ended:
             self._inherit(state)
+            self._capture.adopt_stored_files()
             self.slot.is_new = state.new
         else:
             self._history = History(state.history if state else None)
@@ -467,8 +482,7 @@ class LocalSession:
         if self._resuming and self._resuming is not asyncio.current_task():
             self._resuming.cancel()
         self.expiry.cancel()
-        self._autosave.stop()
-        self.slot.clear(reason)
+        self._clear(reason)
         if self._store:
             self._store.session_ended(reason, asleep=asleep)
         self._owner.session_closed(self, closed)

@@ -15,8 +15,9 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..config import Settings
@@ -26,7 +27,9 @@ from ..session.recovery import checkpoint
 from ..session.recovery.checkpoint import PARTIAL_PREFIX, SavedState
 from ..session.recovery.record import Status
 from ..tasks import log
-from .manifest import Damaged, Manifest, Packer, Ref, check_blob, unpack
+from .content import Read, StoredBlob, cutter
+from .manifest import Damaged, Manifest, Ref, check_blob, unpack
+from .packer import Packer
 
 _HASH = re.compile("[0-9a-f]{64}")
 _FORMAT_1 = (".asleep", ".awake")
@@ -71,12 +74,12 @@ def _sync_folder(path: Path) -> None:
 
 
 def _write(path: Path, data: bytes) -> None:
-    partial = path.with_name("partial")
-    with open(partial, "wb", opener=_private) as file:
+    unfinished = path.with_name("partial")
+    with open(unfinished, "wb", opener=_private) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
-    partial.replace(path)
+    unfinished.replace(path)
 
 
 def _private(path: str, flags: int) -> int:
@@ -131,13 +134,22 @@ class Folder:
         except Damaged as problem:
             raise ValueError(_unreadable(home / ref.name, problem)) from None
 
-    def load(self, home: Path, head: Head, *, whole: bool = True) -> SavedState | None:
+    def load(
+        self,
+        home: Path,
+        head: Head,
+        *,
+        whole: bool = True,
+        leave: Callable[[Ref], StoredBlob] | None = None,
+    ) -> SavedState | None:
+        """With `leave`, the files refer to the blobs that it gives, and none of those is read."""
         if head.error:
             raise ValueError(head.error)
         if not head.manifest:
             return checkpoint.read(head.format_1) if head.format_1 else None
+        content = cutter(list(map(leave, head.manifest.streams["data"]))) if leave else None
         try:
-            return unpack(head.manifest, lambda ref: self.read(home, ref), whole=whole)
+            return unpack(head.manifest, partial(self.read, home), whole=whole, content=content)
         except Damaged as problem:
             raise ValueError(_unreadable(home / "manifest", problem)) from None
 
@@ -304,7 +316,9 @@ class Claim:
         has_state = head and (head.manifest or head.format_1 or head.error)
         self.head = head if has_state or not self._made else None  # as it was found
         self._blobs = head.manifest.blobs if head and head.manifest else {}
-        self._packer = Packer()
+        self._unlisted: set[str] = set()  # blobs that we have written, and the manifest lacks
+        self._in_use: weakref.WeakValueDictionary[str, StoredBlob] = weakref.WeakValueDictionary()
+        self._packer: Packer | None = None
         folder.set_claimed(home, True)
 
     def _try_lock(self) -> bool:
@@ -354,30 +368,50 @@ class Claim:
         elif self.head.status == "asleep":
             self.mark("asleep")
 
-    def save(self, key: str, lease: str, state: SavedState) -> None:
-        """The blobs that are new, and then the manifest. A failure leaves the earlier state."""
-        home, written = self._home, set(self._blobs)
+    def has(self, ref: Ref) -> bool:
+        return ref.name in self._blobs or ref.name in self._unlisted
 
-        def put(name: str, data: bytes) -> None:
-            if name not in written:
-                _write(home / name, data)
-                written.add(name)
+    def read(self, ref: Ref) -> bytes:
+        try:
+            return self._folder.read(self._home, ref)
+        except ValueError as error:
+            raise OSError(errno.EIO, "one of its files is missing or corrupt") from error
 
+    def put(self, data: bytes) -> Ref:
+        if not self.has(ref := Ref.of(data)):
+            _write(self._home / ref.name, data)
+            self._unlisted.add(ref.name)
+        return ref
+
+    def use(self, ref: Ref, read: Read) -> StoredBlob:
+        """No save removes the blob while this is alive, whether or not its state refers to it."""
+        return self._in_use.setdefault(ref.name, StoredBlob(ref, read))
+
+    def save(self, key: str, lease: str, state: SavedState, *, afresh: bool = False) -> None:
+        """The blobs that are new, and then the manifest. A failure leaves the earlier state.
+
+        `afresh` says that no later state refers to a blob from before.
+        """
+        home = self._home
         if not self._is_current():
             raise OSError(errno.ENOENT, "the key's folder was removed from it")
         home.with_suffix(".gone").unlink(missing_ok=True)
         self._folder.check_room(home, state.size)
         try:
-            manifest = self._packer.pack(key, lease, state, put)
+            self._packer = self._packer or Packer(self)
+            manifest = self._packer.pack(key, lease, state)
             _sync_folder(home)
             _write(home / "manifest", encoded := manifest.encode())
+            self._unlisted.update(self._blobs)
             self._blobs = manifest.blobs
+            self._unlisted.difference_update(self._blobs)
             _sync_folder(home)
         except BaseException:
-            self._packer = Packer()
-            with contextlib.suppress(OSError):
-                self._remove_all_but("unsaved")
+            self._packer = None
+            self.remove_unused()
             raise
+        if afresh:
+            self._in_use.clear()
         self._remove_all_but()
         for path in map(home.with_suffix, _FORMAT_1):
             path.unlink(missing_ok=True)
@@ -398,8 +432,14 @@ class Claim:
     def _size(self) -> int:
         return sum(self._blobs.values()) + sum(self._jobs.values())
 
+    def remove_unused(self) -> None:
+        """After a failure, give back the room."""
+        with contextlib.suppress(OSError):
+            self._remove_all_but("unsaved")
+
     def _remove_all_but(self, *names: str) -> None:
-        kept = {"lock", "manifest", *names, *self._blobs, *self._jobs}
+        self._unlisted.intersection_update(list(self._in_use))
+        kept = {"lock", "manifest", *names, *self._blobs, *self._unlisted, *self._jobs}
         for name in set(os.listdir(self._home)) - kept:
             (self._home / name).unlink()
 
@@ -407,7 +447,7 @@ class Claim:
         """Delete the state and keep the key. Unlike saving an empty one, this needs no room."""
         for path in (*map(self._home.with_suffix, _FORMAT_1), self._home / "manifest"):
             path.unlink(missing_ok=True)
-        self._blobs, self._packer = {}, Packer()
+        self._blobs, self._unlisted, self._packer = {}, set(), None
         self._remove_all_but()
         _sync_folder(self._home)
         self._folder.set_size(self._home, self._size())
@@ -424,10 +464,15 @@ class Claim:
             self._home.rename(trash)
         _sync_folder(self._folder.path)
         self._folder.set_size(self._home, None)
+        self._unlisted.clear()
         self.close()
         shutil.rmtree(trash, ignore_errors=True)  # `tidy` removes what is left
 
     def close(self) -> None:
         if not self.lock.closed:
+            self._packer = None
+            with contextlib.suppress(OSError):  # the next owner's save removes what is left
+                for name in self._unlisted:
+                    (self._home / name).unlink()
             self._folder.set_claimed(self._home, False)
             self.lock.close()

@@ -7,20 +7,24 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from ..arguments import LeaseArguments
 from ..backends.threads import in_daemon_thread
 from ..config import Settings
 from ..errors import Closed, StoreError
+from ..kernel.transfer import SandboxEnded
 from ..limits import MIB
 from ..session.notices import SUPERSEDED
 from ..session.recovery.checkpoint import SavedState
 from ..session.recovery.record import Status, Stored, StoredLease
 from ..tasks import Tasks, log, settled, within
+from .content import StoredBlob, keeping_last
 from .folder import Claim, Folder, Head, is_claimed, key_in_use
 from .manifest import Ref
 from .reader import StoredSession
+from .writer import StoreWriter
 
 T = TypeVar("T")
 
@@ -169,11 +173,12 @@ class Record:
                     claim.mark(status)
             claim.close()
 
-    async def acquire(self, lease: str) -> Stored:
+    async def acquire(self, lease: str, *, leave_files: bool = False) -> Stored:
         def job() -> Stored:
-            head = (claim := self._take(lease)).head
+            head, read = (claim := self._take(lease)).head, keeping_last(self._read)
+            leave = (lambda ref: claim.use(ref, read)) if leave_files else None
             try:
-                state = self._folder.load(self._home, head) if head else None
+                state = self._folder.load(self._home, head, leave=leave) if head else None
                 claim.mark_awake()
             except BaseException:
                 self._release(lease, None)
@@ -185,19 +190,47 @@ class Record:
         return await self._queue(job, "used", max(self._size, 64 * MIB))
 
     async def save(self, lease: str, state: SavedState, *, or_clear: bool = False) -> None:
-        def job() -> None:
+        def job(claim: Claim) -> None:
+            try:
+                claim.save(self._key, lease, state, afresh=or_clear)
+            except OSError:
+                if not or_clear:
+                    raise
+                claim.clear()
+
+        self._size = state.size
+        await self._write(lease, job, state.size)
+
+    def writer(self, lease: str) -> StoreWriter:
+        read = keeping_last(self._read)
+
+        async def put(data: bytes) -> StoredBlob:
+            return await self._write(
+                lease, lambda claim: claim.use(claim.put(data), read), len(data)
+            )
+
+        async def check_room(size: int) -> None:
+            await self._write(lease, lambda _: self._folder.check_room(self._home, size))
+
+        def give_back() -> None:
+            if claim := self._claim_of(lease):
+                claim.remove_unused()
+
+        return StoreWriter(
+            put, check_room, lambda: self._queue(give_back, "written", awaited=False)
+        )
+
+    async def _write(self, lease: str, work: Callable[[Claim], T], size: int = 0) -> T:
+        def job() -> T:
             claim = self._owned(lease)
             try:
-                claim.save(self._key, lease, state)
+                return work(claim)
             except OSError:
-                if or_clear:
-                    return claim.clear()
                 with contextlib.suppress(OSError):  # the key is still marked as awake
                     claim.mark("unsaved")
                 raise
 
-        self._size = state.size
-        await self._queue(job, "written", state.size)
+        return await self._queue(job, "written", size)
 
     async def load_jobs(self, lease: str) -> list[bytes]:
         def job() -> list[bytes]:
@@ -227,12 +260,20 @@ class Record:
         return self._queue(job, "written", awaited=awaited)
 
     async def browse(self, lease: str) -> StoredSession | None:
+        @keeping_last
+        async def read(ref: Ref) -> bytes:
+            try:
+                return await self._read(ref)
+            except ValueError:  # it woke and was saved again, or else waking will name the damage
+                raise SandboxEnded from None
+
         def job() -> StoredSession | None:
             head = self._readable(lease)
-            state = head and head.manifest and self._folder.load(self._home, head, whole=False)
-            if not (head and head.manifest and state):
+            if not (head and head.manifest):
                 return None
-            return StoredSession(state, head.manifest, self._read)
+            leave = partial(StoredBlob, read=read)
+            state = self._folder.load(self._home, head, whole=False, leave=leave)
+            return StoredSession(state) if state else None
 
         return await self._queue(job, "read")
 

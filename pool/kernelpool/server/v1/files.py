@@ -1,30 +1,33 @@
-"""A session's files. Bodies pass through a nameless temporary file, so memory stays flat and a
-slow client never runs down the deadline of a transfer with the sandbox."""
+"""A session's files."""
 
-import contextlib
+import errno
 import stat
 import tempfile
-from typing import Annotated
+from collections.abc import AsyncIterator
+from typing import IO, Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
 from ...kernel.paths import join, workspace_path
 from ...kernel.transfer import Entry
+from ...kernel_image.guest.frames import CHUNK
+from ...limits import MIB
 from ...session import LocalSession
-from ...session.workspace.files import read_into
 from ...session.workspace.upload_download import chunks_of
 from ...tasks import write_in_thread
 from ...wire import from_segment
 from ..frontend import while_connected
 from ..problems import Json, Problem
 from . import schemas
+from .downloads import Download
 from .lookup import find
 from .schemas import FilePath, Key
-from .streams import file_response
 
 router = APIRouter(tags=["files"])
 
 _ONE = "/sessions/{key}/files/{path:path}"
+_RANGED = schemas.DOWNLOAD | {206: schemas.DOWNLOAD[200] | {"description": "A range of it."}}
+_HELD_BYTES = 8 * MIB
 
 
 @router.get("/sessions/{key}/files", responses=schemas.reply_of(schemas.Listing))
@@ -54,19 +57,22 @@ async def list_files(
     return Json({"files": rows, "skipped": skipped})
 
 
-@router.get(_ONE, responses=schemas.DOWNLOAD, response_class=Response)
+@router.get(_ONE, responses=_RANGED, response_class=Response)
 async def read_file(request: Request, key: Key, path: FilePath) -> Response:
-    """A file's bytes, as a download."""
+    """A file's bytes, as a download. It takes one `Range`, and an ETag as `If-Range`."""
     name = workspace_path(from_segment(path))
     return await download(request, await find(request, key), name)
 
 
+@router.head(_ONE, response_class=Response)
+async def describe_file(request: Request, key: Key, path: FilePath) -> Response:
+    """The headers of a file's download, with its size."""
+    return await read_file(request, key, path)
+
+
 async def download(request: Request, session: LocalSession, path: str) -> Response:
-    with contextlib.ExitStack() as stack:
-        spool = stack.enter_context(tempfile.TemporaryFile())
-        await while_connected(request, read_into(spool, session.workspace, path))
-        stack.pop_all()
-    return file_response(spool, path.rpartition("/")[2])
+    """The answer to a GET or a HEAD of a file, for every route that gives one."""
+    return Download(request, session, path)
 
 
 @router.put(_ONE, status_code=204, openapi_extra=schemas.UPLOAD)
@@ -79,11 +85,55 @@ async def write_file(
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise Problem(415, "Send the file's own bytes, as `curl -T FILE` does, and not a form.")
     mode = stat.S_IFDIR | 0o755 if folder else stat.S_IFREG | (0o755 if executable else 0o644)
+    body = _in_chunks(request.stream())
     with tempfile.TemporaryFile() as spool:
-        await write_in_thread(request.stream(), spool)
-        entry = Entry(name, mode, spool.tell())
-        workspace = (await while_connected(request, find(request, key, create=True))).workspace
-        await workspace.transfer(lambda transfer: transfer.store([(entry, chunks_of(spool))]))
+        # The start is held, so a small upload that is cut short makes no session.
+        await write_in_thread(_first(body, _HELD_BYTES), spool)
+        finding = find(request, key, create=True)
+        # To watch for the client's going is to read from it, which would take the rest.
+        is_whole = spool.tell() < _HELD_BYTES
+        session = await (while_connected(request, finding) if is_whole else finding)
+        await _store(session, Entry(name, mode, 0), spool, body)
+
+
+async def _store(
+    session: LocalSession, entry: Entry, spool: IO[bytes], rest: AsyncIterator[bytes]
+) -> None:
+    """What the spool holds can be sent again to the next sandbox. The `rest` passes only once."""
+    if not session.settings.limits.disk:
+        await write_in_thread(rest, spool)
+    has_passed = False
+
+    async def chunks() -> AsyncIterator[bytes]:
+        nonlocal has_passed
+        if has_passed:
+            message = "The sandbox ended during the upload. Send the file again"
+            raise OSError(errno.EAGAIN, message, entry.path)
+        async for chunk in chunks_of(spool):
+            yield chunk
+        async for chunk in rest:
+            has_passed = True
+            session.check_open()  # a pool that closes waits for its file calls
+            yield chunk
+
+    await session.workspace.transfer(lambda transfer: transfer.store([(entry, chunks())]))
+
+
+async def _in_chunks(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    buffer = bytearray()
+    async for piece in body:
+        buffer += piece
+        while len(buffer) >= CHUNK:
+            yield bytes(memoryview(buffer)[:CHUNK])
+            del buffer[:CHUNK]
+    if buffer:
+        yield bytes(buffer)
+
+
+async def _first(chunks: AsyncIterator[bytes], size: int) -> AsyncIterator[bytes]:
+    while size > 0 and (chunk := await anext(chunks, b"")):
+        size -= len(chunk)
+        yield chunk
 
 
 @router.delete(_ONE, status_code=204)

@@ -13,14 +13,16 @@ from fastapi import APIRouter, Query, Request, Response
 from ...arguments import LeaseArguments
 from ...config import check_key
 from ...session import Checkpoint
-from ...tasks import write_in_thread
+from ...session.recovery.checkpoint import encode, encoded_size, state_of
+from ...tasks import read_in_thread, write_in_thread
+from ...wire import BYTES
 from ..frontend import MAX_BODY, tenant_of, while_connected
 from ..problems import Json
 from . import schemas
 from .lookup import find
 from .schemas import Key, NewSession
 from .sessions import NEW_SESSION, reply_with_session
-from .streams import attachment, file_response
+from .streams import StreamedResponse, Write, attachment
 
 router = APIRouter(tags=["state"])
 
@@ -58,10 +60,15 @@ async def fork(request: Request, key: Key, new: NewSession | None = None) -> Res
 async def checkpoint(request: Request, key: Key) -> Response:
     """The variables and files, as the file that `Checkpoint.load` and /v1/restore take."""
     taken = await while_connected(request, (await find(request, key)).checkpoint())
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "session.checkpoint")
-        await asyncio.to_thread(taken.save, path)
-        return file_response(path.open("rb"), path.name)
+    state = state_of(taken)
+    assert state
+
+    async def write_body(write: Write) -> None:
+        async for chunk in read_in_thread(encode(state)):
+            await write(chunk)
+
+    headers = {"Content-Length": str(await asyncio.to_thread(encoded_size, state))}
+    return StreamedResponse(write_body, BYTES, headers=headers | attachment("session.checkpoint"))
 
 
 @router.post("/restore", responses=NEW_SESSION, openapi_extra=schemas.UPLOAD)

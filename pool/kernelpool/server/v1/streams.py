@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import IO, Any
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...session.workspace.upload_download import chunks_of
-from ...wire import BYTES, EVENTS, to_json, to_segment
+from ...wire import EVENTS, to_json, to_segment
 from ..frontend import while_connected
 from ..problems import EXPECTED, problem_of
 
@@ -82,17 +80,6 @@ class Events(StreamedResponse):
             await emit("error", problem_of(error).to_dict())
         finally:
             pinging.cancel()
-
-
-def file_response(file: IO[bytes], name: str) -> Response:
-    """An open file, which it closes. No browser shows it as a page, whatever its name."""
-
-    async def write_body(write: Write) -> None:
-        async for chunk in chunks_of(file):
-            await write(chunk)
-
-    headers = {"Content-Length": str(file.seek(0, os.SEEK_END)), **attachment(name)}
-    return StreamedResponse(write_body, BYTES, file.close, headers)
 
 
 def attachment(name: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ from ...config import Settings
 from ...errors import Closed, KernelPoolError, StoreError
 from ...kernel import Kernel
 from ...kernel.transfer import SandboxEnded, Transfer
-from ...limits import MAX_FILES
+from ...limits import max_files
 from ...tasks import Tasks, log
 from .. import notices
 from ..execution.cell import Cell
@@ -125,6 +125,13 @@ class Autosave:
             self.changed()
             raise
 
+    async def restored(self) -> None:
+        """The session began with another's files. On disk, it lets go of where they came from."""
+        if self._settings.limits.disk:
+            self._slot.recovery.files = self._capture.stored_files
+            if self.is_on:
+                await self._copy_files(self._slot.kernel)
+
     async def _store(self) -> None:
         try:
             if self._write:
@@ -139,7 +146,11 @@ class Autosave:
             raise SandboxEnded("The sandbox ended before its files were saved.")
         # A checkpoint is no reason to give a sandbox up, however slowly it answers.
         transfer = Transfer(kernel, self._settings.control_timeout, fatal=False)
-        await self._slot.recovery.copy_files(transfer)
+        try:
+            await self._capture.copy_files(transfer)
+        except StoreError as error:
+            self.report_failures(error)
+            raise
 
     def report_failures(
         self, error: StoreError | None = None, saved: SavedVariables | None = None
@@ -151,7 +162,8 @@ class Autosave:
         if recovery.report and recovery.report.host_error:
             found.add(NotSaved("files", str(recovery.report.host_error.strerror)))
         if recovery.report and recovery.report.unlisted:
-            found.add(NotSaved("files", f"over {MAX_FILES:,} files, or too long a path"))
+            most = max_files(self._settings.limits)
+            found.add(NotSaved("files", f"over {most:,} files, or too long a path"))
         if recovery.failure and recovery.behind and self._slot.is_live:
             found.add(NotSaved("variables", notices.failure(recovery.failure)))
         saved = saved or recovery.variables

@@ -5,21 +5,26 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 from ...config import Settings
 from ...errors import KernelPoolError, LimitExceeded
 from ...kernel import Kernel, Message
 from ...kernel.transfer import SandboxEnded, Transfer
-from ...tasks import Tasks
+from ...tasks import Tasks, settled
 from .. import notices
 from ..execution.cell import Cell
 from ..execution.queue import RequestQueue
 from ..losses import Loss
-from ..workspace.host_copy import CopiedFiles, WorkspaceCopy
+from ..workspace.content import ContentWriter, CopiedFiles
+from ..workspace.host_copy import CopyReport, WorkspaceCopy, in_place
 from . import variables
 from .checkpoint import SavedState
 from .replacement import SandboxSlot
 from .variables import NO_MEMORY, SavedVariables, VariablesError
+
+# What a state is for. A workspace on disk is copied to the host only for a checkpoint.
+Purpose = Literal["checkpoint", "fork", "sleep"]
 
 
 class Capture:
@@ -34,6 +39,8 @@ class Capture:
         tasks: Tasks,
     ) -> None:
         self.base = base
+        self.store_writer: Callable[[], ContentWriter] | None = None
+        self.stored_files = WorkspaceCopy()  # what the store has of a workspace on disk
         self._slot = slot
         self._queue = queue
         self._settings = settings
@@ -68,8 +75,34 @@ class Capture:
             raise
         return await variables.pull(kernel, tag)
 
+    async def copy_files(self, transfer: Transfer) -> None:
+        """Bring the files of `held` up to date. A disk outlives its sandbox, and needs no copy."""
+        recovery = self._slot.recovery
+        if not self._settings.limits.disk:
+            await recovery.copy_files(transfer)
+        elif self.store_writer:
+            recovery.files = self.stored_files
+            recovery.report = await self._into_store(transfer)
+
+    def adopt_stored_files(self) -> None:
+        """The slot has just been given the store's state, whose files no save need repeat."""
+        if self._settings.limits.disk:
+            self.stored_files = self._slot.recovery.files
+
+    def forget_files(self) -> None:
+        self.stored_files = WorkspaceCopy()
+
+    async def _into_store(
+        self, transfer: Transfer, *, exact: bool = False, final: bool = False
+    ) -> CopyReport:
+        assert self.store_writer
+        room, writer = self._settings.limits.workspace, self.store_writer()
+        return await self.stored_files.update(
+            transfer, room, final=final, exact=exact, writer=writer
+        )
+
     async def now(
-        self, *, insist: bool = False, last: bool = False, whole: bool = False
+        self, purpose: Purpose, *, insist: bool = False, last: bool = False, whole: bool = False
     ) -> SavedState:
         """From the sandbox. The caller has the turn.
 
@@ -79,11 +112,11 @@ class Capture:
         `whole`, a file that is missed or a variable that is too large raises too.
         """
         try:
-            return await self._now(insist, last, whole)
+            return await self._now(purpose, insist, last, whole)
         except SandboxEnded:  # its replacement holds what is left
-            return await self._now(insist, last, whole)
+            return await self._now(purpose, insist, last, whole)
 
-    async def _now(self, insist: bool, last: bool, whole: bool) -> SavedState:
+    async def _now(self, purpose: Purpose, insist: bool, last: bool, whole: bool) -> SavedState:
         slot, settings = self._slot, self._settings
         gap = Loss(variables="restored", files="restored")
         saved: SavedVariables | None
@@ -98,26 +131,41 @@ class Capture:
             gap.variables, gap.failure = "restored" if saved else "unsaved", error.failure
         if whole and saved and NO_MEMORY in dict(saved.unsaved).values():
             raise VariablesError("save_memory")
-        # Every file is read again: a write through a memory map may leave no sign.
-        files = WorkspaceCopy(slot.recovery.files.entries if last else None)
         transfer = Transfer(await slot.live(), settings.control_timeout)
-        gap.report = await files.update(transfer, settings.limits.workspace, final=insist)
+        room = settings.limits.workspace
+        if not settings.limits.disk or purpose == "checkpoint":
+            copy = WorkspaceCopy(slot.recovery.files.entries if last else None)
+            gap.report = await copy.update(transfer, room, final=insist, exact=True)
+            files = copy.entries
+        elif purpose == "fork":
+            files, gap.report = await in_place(transfer, room)
+        else:
+            gap.report = await self._into_store(transfer, exact=True, final=insist)
+            files = self.stored_files.entries
         if gap.report.host_error and not last:
             raise gap.report.host_error
         if gap.report.missed and not transfer.kernel.alive:
             raise SandboxEnded("The sandbox ended while its files were saved.")
         if whole and not gap.report.whole:
             raise LimitExceeded("Some of its files could not be saved.")
-        return self._state(saved, files.entries, gap)
+        return self._state(saved, files, gap)
 
     async def to_sleep(self, *, insist: bool, last: bool) -> SavedState:
-        """As `now`, but if the sandbox has ended, the host's copy serves, and none is started."""
+        """As `now`, but if the sandbox has ended, the host's copy serves, and none is started.
+
+        The exception is a volume, whose files only a sandbox can read.
+        """
         slot = self._slot
-        if slot.is_live:
+        if slot.kernel and not slot.is_live:
+            await settled(slot.salvage(), None)
+        if slot.is_live or slot.holds_volume:
             try:
-                return await self.now(insist=insist, last=last, whole=not insist)
+                await slot.live()
+                return await self.now("sleep", insist=insist, last=last, whole=not insist)
             except (OSError, KernelPoolError):
-                if slot.is_live or slot.lifecycle.closed:
+                if slot.kernel and not slot.is_live:
+                    await settled(slot.salvage(), None)
+                if slot.is_live or slot.lifecycle.closed or slot.holds_volume:
                     raise
         await slot.stop_replacing()
         return self.held()
@@ -129,7 +177,7 @@ class Capture:
         gap.behind, gap.failure = recovery.behind, recovery.failure
         if recovery.behind and not recovery.variables:
             gap.variables = "unsaved"
-        return self._state(recovery.variables, dict(recovery.files.entries), gap)
+        return self._state(recovery.variables, recovery.files.entries, gap)
 
     def _state(self, saved: SavedVariables | None, files: CopiedFiles, gap: Loss) -> SavedState:
         """`gap` is what this state lacks. The losses that nobody has been told of go with it."""

@@ -10,8 +10,9 @@ import os
 import re
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,11 +21,11 @@ from ...config import HostPath
 from ...kernel.paths import is_relative_path
 from ...kernel.transfer import Entry
 from ...kernel_image.guest.frames import CHUNK
-from ...limits import MIB
+from ...limits import MAX_DISK_FILES, MIB
 from ...text import one_line, strict
 from ..history import MAX_BYTES, PastCell
 from ..temp_blob import Blob, Span
-from ..workspace.host_copy import CopiedFiles
+from ..workspace.content import Content, CopiedFiles
 from .variables import SavedVariables
 
 VERSION = 1
@@ -42,7 +43,7 @@ class SavedState:
 
     image: str
     variables: SavedVariables | None = None
-    files: CopiedFiles = field(default_factory=dict)
+    files: CopiedFiles = field(default_factory=CopiedFiles)
     history: list[PastCell] = field(default_factory=list)
     notice: str = ""  # what was already missing when it was taken
     lost: tuple[str, ...] = ()  # "state" and "workspace", if that notice says they were lost
@@ -53,8 +54,7 @@ class SavedState:
     @property
     def size(self) -> int:
         variables = self.variables.size if self.variables else 0
-        files = sum(span.size for _, span in self.files.values())
-        return variables + files + sum(cell["size"] for cell in self.history)
+        return variables + self.files.size + sum(cell["size"] for cell in self.history)
 
     @property
     def is_empty(self) -> bool:
@@ -97,7 +97,7 @@ def state_of(checkpoint: object) -> SavedState | None:
     return checkpoint._state  # noqa: SLF001 - a public name would be part of the API
 
 
-def _pieces(state: SavedState) -> Iterator[bytes]:
+def _sections(state: SavedState) -> Iterator[bytes]:
     held = list(state.files.values())
     header = {
         "image": state.image,
@@ -111,27 +111,38 @@ def _pieces(state: SavedState) -> Iterator[bytes]:
     yield f"kernelpool checkpoint {VERSION}\n{json.dumps(header)}\n".encode()
     yield from state.variables.chunks() if state.variables else ()
     for _, span in held:
+        assert isinstance(span, Span)  # a Checkpoint holds its own copy
         yield from span.chunks()
+
+
+def encode(state: SavedState) -> Iterator[bytes]:
+    """The bytes of its file. Taking each may read the disk."""
+    digest = hashlib.sha256()
+    for piece in _sections(state):
+        digest.update(piece)
+        yield piece
+    yield digest.digest()
+
+
+def encoded_size(state: SavedState) -> int:
+    variables = state.variables.size if state.variables else 0
+    return len(next(_sections(state))) + variables + state.files.size + _DIGEST_SIZE
 
 
 def write(state: SavedState, path: Path) -> None:
     try:
-        fd, partial = tempfile.mkstemp(prefix=PARTIAL_PREFIX, dir=path.parent)
+        fd, unfinished = tempfile.mkstemp(prefix=PARTIAL_PREFIX, dir=path.parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
         with open(fd, "wb") as file:
-            digest = hashlib.sha256()
-            for piece in _pieces(state):
-                digest.update(piece)
-                file.write(piece)
-            file.write(digest.digest())
+            file.writelines(encode(state))
             file.flush()
             os.fsync(fd)
-        os.replace(partial, path)
+        os.replace(unfinished, path)
     except BaseException:
         with contextlib.suppress(OSError):
-            os.unlink(partial)
+            os.unlink(unfinished)
         raise
 
 
@@ -177,11 +188,13 @@ def _read(file: BinaryIO) -> SavedState:
 
 
 def _check_bulk(line: bytes) -> None:
-    """Parsed, "[[],[],…" takes thirty times its size. No history has this many values."""
+    """Parsed, "[[],[],…" takes thirty times its size. No state has this many values."""
     bare = line.replace(b"\\\\", b"").replace(b'\\"', b"")
     if bare.count(b'"') > MAX_BYTES:
         raise ValueError
-    if sum(map(len, bare.split(b'"')[::2])) > 2 * MAX_BYTES:  # what lies outside the strings
+    if (
+        sum(map(len, bare.split(b'"')[::2])) > 2 * MAX_BYTES + 40 * MAX_DISK_FILES
+    ):  # outside the strings
         raise ValueError
 
 
@@ -203,11 +216,17 @@ def _text(value: object) -> str:
     return value
 
 
-def parse(header: Any, blob: Blob) -> tuple[SavedState, int]:
-    """The state, as spans of a blob that is yet to be filled, and that blob's size."""
+def parse(
+    header: Any, blob: Blob, content: Callable[[int, int], Content] | None = None
+) -> tuple[SavedState, int]:
+    """The state, as spans of a blob that is yet to be filled, and that blob's size.
+
+    For files that are held elsewhere, `content` gives one from its offset and size.
+    """
+    content = content or partial(Span, blob)
     size = header["variables"]
     variables = None if size is None else SavedVariables((Span(blob, 0, _natural(size)),))
-    offset, files = size or 0, {}
+    offset, files = size or 0, CopiedFiles()
     for path, mode, size, mtime in header["files"]:
         entry = Entry(_text(path), _natural(mode) & 0o177777, _natural(size), _natural(mtime))
         if not is_relative_path(path) or stat.S_IFMT(entry.mode) not in (
@@ -215,7 +234,7 @@ def parse(header: Any, blob: Blob) -> tuple[SavedState, int]:
             stat.S_IFDIR,
         ):
             raise ValueError
-        files[path] = (entry, Span(blob, offset, size))
+        files[path] = (entry, content(offset, size))
         offset += size
     history = [_past(cell) for cell in header["history"]]
     born = _seconds(header["born"])

@@ -34,9 +34,12 @@ class Persistence:
         self._settings = settings
         self._end = end
         self._has_state = False
+        capture.store_writer = lambda: record.writer(lease)
 
     async def acquire(self) -> Stored:
-        stored = await self._record.acquire(self._lease)
+        stored = await self._record.acquire(
+            self._lease, leave_files=bool(self._settings.limits.disk)
+        )
         self._has_state = bool(stored.state and not stored.state.is_empty)
         return stored
 

@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple, Protocol
 
 from ...arguments import LeaseArguments
 from ...config import Settings
-from ...kernel.transfer import FileTransfer
+from ...kernel.transfer import RangedTransfer
 from .. import notices
+from ..workspace.content import ContentWriter
 from .checkpoint import SavedState
 
 # How the last owner left a key. "asleep": its state is the last that the session had. "awake": the
@@ -49,7 +50,7 @@ def is_too_old(state: SavedState, settings: Settings) -> bool:
     return time.time() - (state.born or math.inf) >= (settings.max_lifetime or math.inf)
 
 
-class StoredView(FileTransfer, Protocol):
+class StoredView(RangedTransfer, Protocol):
     """A sleeping session's files. Writing raises SandboxEnded."""
 
     state: SavedState  # with no bytes of variables or files
@@ -59,11 +60,17 @@ class SessionRecord(Protocol):
     """One key. Its calls take effect in order. `lease` is the session's id: if the key has passed
     to another lease, a call raises Closed; and if another pool has it awake, KeyInUse."""
 
-    async def acquire(self, lease: str) -> Stored:
-        """Become the key's one owner, and load what it holds."""
+    async def acquire(self, lease: str, *, leave_files: bool = False) -> Stored:
+        """Become the key's one owner, and load what it holds.
+
+        With `leave_files`, their bytes stay in the store, to be read while it is the owner.
+        """
+
+    def writer(self, lease: str) -> ContentWriter:
+        """The owner's. It puts files straight into the store, for a later `save` to refer to."""
 
     async def save(self, lease: str, state: SavedState, *, or_clear: bool = False) -> None:
-        """The owner's. With `or_clear`, it is enough that the earlier state goes."""
+        """The owner's. With `or_clear`, nothing earlier stays, and it is enough that it goes."""
 
     async def load_jobs(self, lease: str) -> list[bytes]:
         """The record of each job, in any order. The caller need not be the owner."""

@@ -30,7 +30,6 @@ class RecoveryState:
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self._pulling: asyncio.Task[None] | None = None
-        self._copying = asyncio.Lock()
         self._pull_seconds = 0.0
         self._due_at: float | None = None
 
@@ -72,10 +71,9 @@ class RecoveryState:
             self._pulling.cancel()
 
     async def copy_files(self, transfer: Transfer, *, final: bool = False) -> CopyReport:
-        async with self._copying:
-            room = self._settings.limits.workspace
-            self.report = await self.files.update(transfer, room, final=final)
-            return self.report
+        room = self._settings.limits.workspace
+        self.report = await self.files.update(transfer, room, final=final)
+        return self.report
 
     async def salvage(self, kernel: Kernel) -> CopyReport | None:
         """Take what a dead kernel has left. None means that its files were out of reach."""

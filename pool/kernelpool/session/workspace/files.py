@@ -14,7 +14,7 @@ from ...errors import LimitExceeded
 from ...kernel.paths import join, workspace_path
 from ...kernel.transfer import Entry, FileTransfer
 from ...kernel_image.guest.frames import CHUNK
-from ...limits import MAX_FILES, MORE_ROOM, format_size
+from ...limits import MORE_ROOM, Limits, format_size, max_files
 from ...records import FileInfo
 from ...tasks import in_thread
 from . import upload_download
@@ -27,7 +27,7 @@ class Workspace(Protocol):
     """A session's files, whether the session is in this process or in a service."""
 
     @property
-    def capacity(self) -> int: ...
+    def limits(self) -> Limits: ...
 
     async def transfer(self, work: Callable[[FileTransfer], Awaitable[T]]) -> T:
         """Run `work`, and once more if the sandbox ends under it."""
@@ -37,11 +37,18 @@ class Workspace(Protocol):
 
 def check_size(workspace: Workspace, what: object, size: int) -> None:
     # On the way out too: a sparse file can claim any size.
-    if size > (room := workspace.capacity):
+    if size > (room := workspace.limits.workspace):
         raise LimitExceeded(
             f"{what} is {format_size(size)}, and the workspace holds {format_size(room)}. "
             f"Raise {MORE_ROOM}."
         )
+
+
+async def entry_of(transfer: FileTransfer, name: str) -> Entry:
+    entries, _ = await transfer.list(name, deep=False)
+    if not _is_one_file(entries):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name or ".")
+    return entries[0]._replace(path=name)
 
 
 async def read_into(
@@ -51,15 +58,12 @@ async def read_into(
     name = workspace_path(path)
 
     async def work(transfer: FileTransfer) -> int:
-        entries, _ = await transfer.list(name, deep=False)
-        if not _is_one_file(entries):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name or ".")
-        size = entries[0].size
-        wanted = entries[0]._replace(path=name, size=min(size, most or size))
+        file = await entry_of(transfer, name)
+        wanted = file._replace(size=min(file.size, most or file.size))
         check_size(workspace, name, wanted.size)
         sink.truncate(sink.seek(0))  # this may be a second try, with the next sandbox
         await transfer.fetch([wanted], lambda *chunk: in_thread(lambda: sink.write(chunk[2])))
-        return size
+        return file.size
 
     return await workspace.transfer(work)
 
@@ -95,7 +99,8 @@ class AsyncFiles:
         target = workspace_path(name if path is None else path)
         if path is not None and origin.is_file() and (not target or str(path).endswith("/")):
             target = workspace_path(join(target, name))
-        found = await in_thread(lambda: upload_download.plan_upload(origin, target))
+        most = max_files(self._workspace.limits)
+        found = await in_thread(lambda: upload_download.plan_upload(origin, target, most))
         check_size(self._workspace, source, sum(entry.size for entry, _ in found))
         await self._workspace.transfer(
             lambda transfer: transfer.store(upload_download.uploads(found))
@@ -116,7 +121,7 @@ class AsyncFiles:
         async def work(transfer: FileTransfer) -> Path:
             entries, skipped = await transfer.list(name, deep=True)
             if skipped:
-                raise LimitExceeded(f"{path} has over {MAX_FILES:,} files, or too long a path.")
+                raise LimitExceeded(f"{path} has too many files, or too long a path.")
             is_one = _is_one_file(entries)
             into = destination is not None and (target.is_dir() or str(destination).endswith("/"))
             # A cell can make "report.csv" a folder, and so choose which files there are replaced.

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 from ...config import Settings
 from ...kernel import Kernel
-from ...kernel.transfer import FileTransfer, SandboxEnded, Transfer
+from ...kernel.transfer import RangedTransfer, SandboxEnded, Transfer
 from .files import read_into
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ class WorkspaceOwner(Protocol):
 
     async def kernel(self) -> Kernel: ...
 
-    async def stored(self) -> FileTransfer | None:
+    async def stored(self) -> RangedTransfer | None:
         """Its files in the store, if it is asleep."""
 
     async def files_changed(self, transfer: Transfer, *, whole: bool) -> None:
@@ -33,11 +33,12 @@ class WorkspaceOwner(Protocol):
 
 class LocalWorkspace:
     def __init__(self, settings: Settings, owner: WorkspaceOwner) -> None:
-        self.capacity = settings.limits.workspace
+        self.limits = settings.limits
+        self.on_bytes: Callable[[int], None] | None = None  # for a display of progress
         self._settings = settings
         self._owner = owner
 
-    async def transfer(self, work: Callable[[FileTransfer], Awaitable[T]]) -> T:
+    async def transfer(self, work: Callable[[RangedTransfer], Awaitable[T]]) -> T:
         with self._owner.in_use():
             try:
                 with contextlib.suppress(SandboxEnded):
@@ -52,11 +53,9 @@ class LocalWorkspace:
                 message = f"{error.strerror} ({why})"
                 raise FileNotFoundError(error.errno, message, error.filename) from None
 
-    async def _in_sandbox(self, work: Callable[[FileTransfer], Awaitable[T]]) -> T:
-        transfer, whole = (
-            Transfer(await self._owner.kernel(), self._settings.control_timeout),
-            False,
-        )
+    async def _in_sandbox(self, work: Callable[[RangedTransfer], Awaitable[T]]) -> T:
+        transfer = Transfer(await self._owner.kernel(), self._settings.control_timeout)
+        transfer.on_bytes, whole = self.on_bytes, False
         try:
             outcome, whole = await work(transfer), True
         finally:

@@ -15,7 +15,7 @@ from ...errors import LimitExceeded
 from ...kernel.paths import join, workspace_path
 from ...kernel.transfer import Entry, Upload
 from ...kernel_image.guest.frames import CHUNK
-from ...limits import KIB, MAX_FILES
+from ...limits import KIB, MAX_DISK_FILES
 from ...tasks import in_thread
 
 # A switch to a thread costs more than a small file does, so several share one.
@@ -23,7 +23,7 @@ _BATCH = 64
 _SMALL = 16 * KIB
 
 
-def plan_upload(source: Path, target: str) -> list[tuple[Entry, Path]]:
+def plan_upload(source: Path, target: str, most: int) -> list[tuple[Entry, Path]]:
     """What an upload would send. In a folder it follows no link: that could lead to a secret."""
     found: list[tuple[Entry, Path]] = []
     pending = [(source, target, source.stat())]
@@ -41,8 +41,9 @@ def plan_upload(source: Path, target: str) -> list[tuple[Entry, Path]]:
             raise OSError(errno.ELOOP, message, str(path))
         else:
             raise OSError(errno.EINVAL, "Not a regular file or a folder", str(path))
-        if len(found) + len(pending) > MAX_FILES:
-            raise LimitExceeded(f"{source} holds more than {MAX_FILES:,} files. Mount it instead.")
+        if len(found) + len(pending) > most:
+            fix = "Mount it instead" if most == MAX_DISK_FILES else "Raise limits.disk, or mount it"
+            raise LimitExceeded(f"{source} holds more than {most:,} files. {fix}.")
     return found
 
 
