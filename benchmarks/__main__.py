@@ -8,7 +8,17 @@ import platform
 import resource
 from pathlib import Path
 
-from . import cells, chart, checkpoints, density, growth, large_files, lifecycle, throughput
+from . import (
+    cells,
+    chart,
+    checkpoints,
+    density,
+    fairness,
+    growth,
+    large_files,
+    lifecycle,
+    throughput,
+)
 from .timing import HEADER
 
 USUAL = (
@@ -23,6 +33,7 @@ USUAL = (
     density.idle,
     throughput.throughput,
     density.service_load,
+    fairness.fairness,
     checkpoints.checkpoints,
     checkpoints.store,
     growth.tenfold,

@@ -2,9 +2,11 @@
 
     python benchmarks/load.py [--seconds 60] [--clients 64]
 
-Each client has a session, and counts in it. A reply is *crossed* if it holds any mark but its own
-cell's, *lost* if it does not come or raises, and *wrong* if its status or the count is not what the
-cell must give. The server's memory is read every second.
+The clients belong to four tenants, which all use the same keys. Each client has a session, and
+counts in it. A reply is *crossed* if it holds any mark but its own cell's, *lost* if it does not
+come or raises, and *wrong* if its status or the count is not what the cell must give. A tenant
+whose count of cells is not what its clients ran is wrong too. The server's memory is read every
+second.
 """
 
 from __future__ import annotations
@@ -32,6 +34,7 @@ import kernelpool
 from kernelpool import AsyncSession, Result
 
 REPLY_TIMEOUT = 300  # seconds after which a reply counts as lost
+TENANTS = 4
 MARK = re.compile(r"mark-[0-9a-f]{12}")
 
 # What follows the cell's own lines, the status that it must give, and its timeout.
@@ -65,6 +68,7 @@ class Client:
         self._session = session
         self._tally = tally
         self._count = 0
+        self.cells = 0
 
     async def work(self, seed: int, until: float) -> None:
         dice = random.Random(seed)
@@ -86,6 +90,7 @@ class Client:
                 self._tally.fail("crossed", "a file came back changed")
             return
         self._count += 1
+        self.cells += 1
         code = f"count = globals().get('count', 0) + 1; print('{mark}', count, flush=True)\n"
         if kind == "hang_up":
             await self._hang_up(code)
@@ -127,12 +132,12 @@ def _hang_up_at_line_end(output: dict[str, Any]) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _service(clients: int, token: str) -> AsyncIterator[tuple[str, psutil.Process]]:
+async def service(*flags: str, **env: str) -> AsyncIterator[tuple[str, psutil.Process]]:
     process = await asyncio.create_subprocess_exec(
         Path(sys.executable).with_name("kernelpool"),
         *("serve", "--port=0", "--preload=none", "--memory=192m", "--log-level=warning"),
-        *(f"--max-sessions={clients}", f"--timeout={REPLY_TIMEOUT}"),
-        env=os.environ | {"KERNELPOOL_TOKEN": token},
+        *(f"--timeout={REPLY_TIMEOUT}", *flags),
+        env=os.environ | env,
         stdout=asyncio.subprocess.PIPE,
     )
     try:
@@ -147,23 +152,35 @@ async def _service(clients: int, token: str) -> AsyncIterator[tuple[str, psutil.
 
 
 async def _load(seconds: float, clients: int) -> dict[str, Any]:
-    tally, token, memory = Tally(), secrets.token_hex(24), []
+    tally, memory = Tally(), []
+    tokens = [secrets.token_hex(24) for _ in range(TENANTS)]
+    tenants = {f"t{n}": {"tokens": [t], "operator": n == 0} for n, t in enumerate(tokens)}
     async with contextlib.AsyncExitStack() as stack:
-        url, server = await stack.enter_async_context(_service(clients, token))
-        pools = [
-            await stack.enter_async_context(kernelpool.connect_async(url, token=token))
-            for _ in range(clients)
-        ]
-        sessions = await asyncio.gather(*(pool.lease(f"c{n}") for n, pool in enumerate(pools)))
-        started = time.monotonic()
-        working = asyncio.gather(
-            *(Client(each, tally).work(n, started + seconds) for n, each in enumerate(sessions))
+        url, server = await stack.enter_async_context(
+            service(f"--max-sessions={clients}", KERNELPOOL_TENANTS=json.dumps(tenants))
         )
+        pools = [
+            await stack.enter_async_context(
+                kernelpool.connect_async(url, token=tokens[n % TENANTS])
+            )
+            for n in range(clients)
+        ]
+        sessions = await asyncio.gather(
+            *(pool.lease(f"c{n // TENANTS}") for n, pool in enumerate(pools))
+        )
+        started = time.monotonic()
+        workers = [Client(session, tally) for session in sessions]
+        working = asyncio.gather(*(c.work(n, started + seconds) for n, c in enumerate(workers)))
         while not working.done():
             memory.append(round(server.memory_info().rss / 2**20, 1))
             await asyncio.wait([working], timeout=1)
         await working
         elapsed, stats = time.monotonic() - started, await pools[0].stats()
+        await asyncio.gather(*(each.variables() for each in sessions))  # a hung-up cell has ended
+        for n, pool in enumerate(pools[1:TENANTS], 1):
+            ran, counted = sum(c.cells for c in workers[n::TENANTS]), (await pool.stats()).cells
+            if ran != counted:
+                tally.fail("wrong", f"t{n} ran {ran} cells, and has {counted} in its figures")
     times, third = sorted(tally.latencies), max(len(memory) // 3, 1)
     middle, last = memory[-2 * third :][:third], memory[-third:]
     return {

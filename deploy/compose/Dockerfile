@@ -14,6 +14,7 @@ RUN python -m pip install --no-cache-dir --find-links /src/wheels "/src[${EXTRAS
 
 ENV HOME=/tmp KERNELPOOL_HOST=0.0.0.0
 USER 10002:10002
+# Healthy means that sandboxes can be had. The check sends no token, so it trusts any certificate.
 HEALTHCHECK --interval=10s --start-period=10m \
-    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/healthz'); assert c.getresponse().status == 200"]
+    CMD ["python", "-c", "import http.client as h, os, ssl; at = '127.0.0.1', 8000; c = h.HTTPSConnection(*at, context=ssl._create_unverified_context()) if os.getenv('KERNELPOOL_TLS_CERT') else h.HTTPConnection(*at); c.request('GET', '/readyz'); assert c.getresponse().status == 200"]
 ENTRYPOINT ["python", "-m", "kernelpool", "serve"]

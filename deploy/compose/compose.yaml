@@ -21,6 +21,7 @@ services:
       KERNELPOOL_WARM:
       KERNELPOOL_MEMORY:
       KERNELPOOL_PRELOAD:
+      KERNELPOOL_TENANTS:
     ports:
       # Without the address, Docker would open the port to the network, past the host's firewall.
       - "127.0.0.1:${SERVICE_PORT:-8000}:8000"

@@ -21,6 +21,8 @@ metadata:
   namespace: kernelpool
 spec:
   clusterIP: None
+  # While the cluster cannot start sandboxes, the running ones must stay in reach.
+  publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: kernelpool
   ports:
@@ -76,13 +78,14 @@ spec:
           ports:
             - name: http
               containerPort: 8000
-          startupProbe: # the first sandbox may have to pull its image
+          livenessProbe: # a restart ends every sandbox, so it waits for two minutes of silence
             httpGet: {path: /healthz, port: http}
-            periodSeconds: 2
-            failureThreshold: 300
-          # Not /healthz: while the cluster cannot start sandboxes, running ones must stay in reach.
+            timeoutSeconds: 10
+            failureThreshold: 12
           readinessProbe:
-            tcpSocket: {port: http}
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
           resources:
             requests: {cpu: 250m, memory: 256Mi}
             limits: {memory: 2Gi}

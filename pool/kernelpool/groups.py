@@ -17,6 +17,7 @@ class Group:
     name: str = ""
     max_sessions: int | None = None
     profiles: Collection[str] | None = None  # those it may use beside the default; None for all
+    max_timeout: float | None = None
     # The pool keeps these up to date.
     leased: int = field(default=0, init=False)
     memory: int = field(default=0, init=False)  # the sum of its leases' limits
@@ -25,6 +26,9 @@ class Group:
     @property
     def is_full(self) -> bool:
         return self.max_sessions is not None and self.leased >= self.max_sessions
+
+    def cap_timeout(self, seconds: float) -> float:
+        return min(seconds, self.max_timeout or seconds)
 
     def allows(self, profile: str) -> bool:
         return profile == DEFAULT_PROFILE or self.profiles is None or profile in self.profiles

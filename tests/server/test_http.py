@@ -183,7 +183,7 @@ def test_full_pool_says_when_to_retry_and_a_waiter_that_left_takes_no_place(make
         for headers in ({}, EVENTS):
             reply = server.http.post("/v1/run", json={"code": ""}, headers=headers)
             assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
-            assert "1 of 1 leased" in reply.json()["error"]["message"]
+            assert "has 1 leased, 1 waiting" in reply.json()["error"]["message"]
     eventually(lambda: not server.stats().waiting)
     waiter = in_thread(run, server.http, "2", "/v1")
     eventually(lambda: server.stats().waiting)

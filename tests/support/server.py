@@ -113,3 +113,22 @@ class Command:
 
     def log(self):
         return Path(self._log.name).read_text()
+
+
+def mcp_connection(http):
+    """Connects to /mcp with a client from `Server.client`, and gives a function that calls a tool
+    and returns the HTTP reply. Its `headers` name the connection."""
+
+    def post(**message):
+        return http.post("/mcp", json={"jsonrpc": "2.0", **message}, headers=call.headers)
+
+    def call(tool, **arguments):
+        return post(id=2, method="tools/call", params={"name": tool, "arguments": arguments})
+
+    call.headers = {"Accept": "application/json, text/event-stream"}
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
+    hello["clientInfo"] = {"name": "test", "version": "1"}
+    reply = post(id=1, method="initialize", params=hello).raise_for_status()
+    call.headers["Mcp-Session-Id"] = reply.headers["mcp-session-id"]
+    post(method="notifications/initialized")
+    return call

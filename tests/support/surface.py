@@ -170,7 +170,7 @@ def _service_facts(service):
             yield from (fact for fact in facts if fact.endswith(": route"))
     for name, tool in TOOLS.items():
         yield from _schema_facts(f"MCP {name}", tool.model_json_schema(), is_input=True)
-    for metric in metrics.watch(service.pool).collect():
+    for metric in metrics.Visible(service, metrics.watch(service.pool), *service.tenants).collect():
         if metric.name.startswith("kernelpool"):
             yield f"metric {metric.name}: {metric.type}"
 

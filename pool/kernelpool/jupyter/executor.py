@@ -165,7 +165,7 @@ class Executor:
         settings = self._settings
         self._cell = cell = InteractiveCell(
             request,
-            settings.timeout,
+            self._session.timeout,
             on_message=on_message,
             on_timeout=settings.on_timeout,
             header=header,

@@ -116,6 +116,10 @@ class LocalPool:
         for profile in self.profiles.values():
             await profile.warm.wait_for(profile.warm.size)
 
+    def check_ready(self) -> bool:
+        """Whether sandboxes of the default profile can be had. Call it only on an open pool."""
+        return self.profiles[DEFAULT_PROFILE].warm.check_ready()
+
     def stop_refilling(self) -> None:
         """The warm sandboxes are still handed out, but others start only when they are needed."""
         for profile in self.profiles.values():
@@ -125,7 +129,7 @@ class LocalPool:
         name, group = LeaseArguments(profile).profile, group or self._groups.default
         await self.open()
         found = self._leases.profile(name, group)
-        return await found.describe(self._leases.source(found, group).take)
+        return await found.describe(self._leases.source(found, group).take, group)
 
     async def stats(self) -> Stats:
         if not (self._is_open and self._closing):

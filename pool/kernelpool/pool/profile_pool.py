@@ -11,7 +11,7 @@ from typing import Any
 from ..backends.base import Backend, Engine
 from ..config import Settings
 from ..errors import BackendError
-from ..groups import DEFAULT_PROFILE, Groups
+from ..groups import DEFAULT_PROFILE, Group, Groups
 from ..kernel import COMMAND, Kernel, Message
 from ..limits import parse_size
 from ..mounts import check_mounts
@@ -75,7 +75,7 @@ class ProfilePool:
         with contextlib.suppress(BackendError):  # starting a sandbox will say what is wrong
             await self.backend.sweep(self.spec.disk_folder)
 
-    async def describe(self, take: Callable[[], Coroutine[Any, Any, Kernel]]) -> str:
+    async def describe(self, take: Callable[[], Coroutine[Any, Any, Kernel]], group: Group) -> str:
         async with self._describing:
             if not self._inventory:
                 # Not a lease, so a full pool can answer too; and not a leased kernel, whose cells
@@ -86,7 +86,7 @@ class ProfilePool:
                     self._inventory = (await kernel.ask(request, 60)).reply or {}
                 finally:
                     self.warm.retire(kernel, "described")
-        return describe(self.settings, self._inventory)
+        return describe(self.settings, self._inventory, group.cap_timeout(self.settings.timeout))
 
     def stop(self) -> None:
         """Give up the warm sandboxes. The backend is closed once they have been destroyed."""

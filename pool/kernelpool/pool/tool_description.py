@@ -35,9 +35,9 @@ def _packages(rows: object) -> list[str]:
     ]
 
 
-def describe(settings: Settings, inventory: dict[str, Any]) -> str:
-    """`inventory` is a fresh kernel's answer to `packages`."""
-    limits = settings.limits
+def describe(settings: Settings, inventory: dict[str, Any], timeout: float | None = None) -> str:
+    """`inventory` is a fresh kernel's answer to `packages`. `timeout` replaces the settings'."""
+    limits, timeout = settings.limits, timeout or settings.timeout
     version = str(inventory.get("python"))
     python = f"Python {version}" if _NAME.fullmatch(version) else "Python"
     fate = "are restored as they were after the last finished cell"
@@ -48,7 +48,7 @@ def describe(settings: Settings, inventory: dict[str, Any]) -> str:
         "matplotlib's plots as images.",
         f"The working directory is /workspace, which holds {format_size(limits.workspace)}. "
         "Save results there: files elsewhere are not returned.",
-        f"Limits: {settings.timeout:g} s a call, {format_size(limits.memory)} of memory, "
+        f"Limits: {timeout:g} s a call, {format_size(limits.memory)} of memory, "
         f"{limits.cpus:g} CPU.",
         "After a timeout, a crash or running out of memory, the files are kept and the variables "
         f"{fate if settings.checkpoints else 'may be lost'}; the result says so.",

@@ -145,6 +145,14 @@ class WarmPool:
             self._watchers -= 1
             self._balance()
 
+    def check_ready(self) -> bool:
+        """False while starts fail and none is ready. That starts one, as no caller may come to."""
+        if self.ready or not self._backoff_seconds:
+            return True
+        if not (self.starting or self._backoff or self._closed):
+            self._begin_start()
+        return False
+
     def retire(self, kernel: Kernel, reason: str) -> None:
         kernel.on_death = None
         kernel.condemn(Death("closed"))
@@ -186,12 +194,15 @@ class WarmPool:
                 min(len(self._waiters) + missing, self._most_for_refill),
             )
             while len(self.starting) < wanted:
-                task = self._tasks.spawn(self._start_with_retries(), awaited=True)
-                task.add_done_callback(self._on_started)
-                self.starting.add(task)
+                self._begin_start()
         (self.needed.set if self._waiters or self._watchers else self.needed.clear)()
         resolve(self._changed, None)
         self._changed = self._loop.create_future()
+
+    def _begin_start(self) -> None:
+        task = self._tasks.spawn(self._start_with_retries(), awaited=True)
+        task.add_done_callback(self._on_started)
+        self.starting.add(task)
 
     async def _start_with_retries(self, volume: Volume | None = None) -> Kernel:
         """One failure fails no waiter. The first sandbox gets no retry: it tests the settings."""

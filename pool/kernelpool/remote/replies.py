@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from typing import Any
 
-from ..errors import BackendError, Closed, LimitExceeded, NoSuchJob, PoolBusy
+from ..errors import BackendError, Closed, LimitExceeded, NoSuchJob, PoolBusy, ProfileNotAllowed
 
 _ERRNOS = {name: number for number, name in errno.errorcode.items()}
 
@@ -24,6 +24,8 @@ def error_of(cause: dict[str, Any]) -> Exception:
             return Closed(message, cause["reason"])
         case "limit_exceeded":
             return LimitExceeded(message)
+        case "profile_not_allowed":
+            return ProfileNotAllowed(message)
         case "invalid":
             return ValueError(message)
         case "os_error":

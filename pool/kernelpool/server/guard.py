@@ -111,6 +111,9 @@ class Guard:
                 "The service is starting. A first start builds the image, which takes minutes."
             )
             raise Problem(503, message, "starting", RETRY_LATER)
+        if not self._service.pool.check_ready():
+            message = "Sandboxes are failing to start. The service's log says why."
+            raise Problem(503, message, "backend", RETRY_LATER)
 
     async def _until_revoked(
         self, app: ASGIApp, token: str, scope: Scope, receive: Receive, send: Send

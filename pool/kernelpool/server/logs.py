@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import logging
 import sys
@@ -56,6 +55,7 @@ def log_events(service: Service) -> None:
         if session := event.session:
             if tenant := service.tenants.owner_of(session):
                 fields = {"tenant": tenant.id, "session": tenant.name_of(session)}
+            fields["profile"] = session.profile
             fields["sandbox"] = session.sandbox_id
         if event.kind in _DETAIL:
             fields[_DETAIL[event.kind]] = event.detail
@@ -63,10 +63,4 @@ def log_events(service: Service) -> None:
             fields["seconds"] = round(event.seconds, 4)
         log.info(event.kind, extra={"fields": fields})
 
-    def observe(event: Event) -> None:
-        if event.kind == "lease" and event.session and event.session.key is None:
-            asyncio.get_running_loop().call_soon(record, event)  # by then its tenant has named it
-        else:
-            record(event)
-
-    service.pool.observers.append(observe)
+    service.pool.observers.append(record)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -12,8 +13,46 @@ from prometheus_client.registry import Collector
 from ..pool import LocalPool
 from ..pool.events import Event
 from ..result import Status
+from .service import Service
+from .tenant import Tenant
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+# By the field of a tenant's usage.
+_TENANT_GAUGES = {
+    "leased": ("leased", "Its live sessions."),
+    "max_sessions": ("max_sessions", "Sessions that it may have at once."),
+    "waiting": ("waiting", "Its callers in the queue."),
+    "reserved_memory": ("reserved_memory_bytes", "The sum of its live sessions' memory limits."),
+    "peak_memory": ("peak_memory_bytes", "The most memory that one of its cells has used."),
+}
+_TENANT_COUNTERS = {
+    "leases": ("leases", "Its sessions begun or woken."),
+    "cells": ("cells", "Its cells."),
+    "cpu_seconds": ("cpu_seconds", "The CPU time of its cells."),
+}
+
+
+@dataclass
+class Visible(Collector):
+    """The metrics that one tenant may read."""
+
+    service: Service
+    of_pool: CollectorRegistry
+    viewer: Tenant
+
+    def collect(self) -> Iterator[Metric]:
+        if self.viewer.settings.sees_pool:
+            yield from self.of_pool.collect()
+        rows = self.service.accounting.usage_for(self.viewer)
+        for kind, table in (
+            (GaugeMetricFamily, _TENANT_GAUGES),
+            (CounterMetricFamily, _TENANT_COUNTERS),
+        ):
+            for field, (name, text) in table.items():
+                family = kind(f"kernelpool_tenant_{name}", text, labels=["tenant"])
+                for row in rows:
+                    family.add_metric([str(row["tenant"])], float(row[field]))
+                yield family
 
 
 class _Counts(Collector):

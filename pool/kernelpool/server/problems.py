@@ -19,6 +19,7 @@ from ..errors import (
     LimitExceeded,
     NoSuchJob,
     PoolBusy,
+    ProfileNotAllowed,
 )
 from ..text import one_line
 from ..wire import to_json
@@ -92,6 +93,8 @@ def problem_of(error: Exception) -> Problem:
             return Problem(409, str(error), "key_in_use", RETRY_LATER)
         case BackendError():
             return Problem(503, str(error), "backend", RETRY_LATER)
+        case ProfileNotAllowed():
+            return Problem(403, str(error), "profile_not_allowed")
         case LimitExceeded():
             return Problem(413, str(error))
         case RequestValidationError():

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..pool import LocalPool
+from .accounting import Accounting
 from .tenant_settings import TenantSettings, Token, read_tenants
 from .tenants import Tenants
 from .tls import Tls
@@ -36,20 +37,17 @@ class Service:
         self.tls = tls
         self.started = asyncio.Event()  # requests wait for it; it is also set if starting fails
         self.draining = False
-        found = read_tenants(tokens, tenants or {}, self._profiles)
+        found = read_tenants(tokens, tenants or {}, pool.profiles)
         self.made_token = None if found else secrets.token_urlsafe(24)
         self.tenants = Tenants(pool, found or self._made_tenant())
+        self.accounting = Accounting(pool, self.tenants)
 
     async def reload(self, tokens: Iterable[str], tenants: Tables) -> None:
         """Replace the tokens and tenants, all at once or not at all."""
-        found = await asyncio.to_thread(read_tenants, tokens, tenants, self._profiles)
+        found = await asyncio.to_thread(read_tenants, tokens, tenants, self.pool.profiles)
         await self.tenants.update(found or self._made_tenant())
         if found:
             self.made_token = None
-
-    @property
-    def _profiles(self) -> Collection[str]:
-        return ()
 
     def _made_tenant(self) -> dict[str, TenantSettings]:
         if not self.made_token:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import re
-import weakref
 from typing import Any
 
 from ..config import check_key
 from ..errors import Closed, LimitExceeded
+from ..groups import Group
 from ..pool import LocalPool
 from ..session import Checkpoint, LocalSession
 from .registry import Registry
@@ -24,13 +24,20 @@ class Tenant:
     that to a client.
     """
 
-    def __init__(self, id: str, pool: LocalPool, settings: TenantSettings) -> None:
+    settings: TenantSettings
+
+    def __init__(self, id: str, pool: LocalPool) -> None:
         self.id = id  # the operator's name for it, or else derived from its plain token
-        self.settings = settings
+        self.group = Group(id)
         self.adopted_ids: list[str] = []  # of the plain tokens whose sessions it has taken over
         self._pool = pool
         self._unkeyed: Registry[LocalSession] = Registry()
-        self._own: weakref.WeakSet[LocalSession] = weakref.WeakSet()  # ended ones too
+
+    def configure(self, settings: TenantSettings) -> None:
+        self.settings = settings
+        self.group.max_sessions = settings.max_sessions
+        self.group.max_timeout = settings.max_timeout
+        self.group.profiles = settings.profiles
 
     @property
     def max_timeout(self) -> float | None:
@@ -39,12 +46,12 @@ class Tenant:
     def check_timeout(self, asked: float | None) -> None:
         if asked is not None and self.cap_timeout(asked) < asked:
             raise LimitExceeded(
-                f"timeout={asked:g} is over the {self.max_timeout:g} s that the tenant {self.id} "
+                f"timeout={asked:g} is over the {self.max_timeout:g} s that the tenant {self.id!r} "
                 "may ask for. Ask for less, or have the operator raise its max_timeout."
             )
 
     def cap_timeout(self, seconds: float) -> float:
-        return min(seconds, self.max_timeout or seconds)
+        return self.group.cap_timeout(seconds)
 
     async def lease(
         self, key: str | None = None, restore: Checkpoint | None = None, **options: Any
@@ -54,7 +61,8 @@ class Tenant:
             if arguments := options.get("arguments"):
                 arguments.check_agrees(session.arguments)
             return session
-        return self._keep(await self._pool.lease(await self._scoped(key), restore, **options))
+        scoped = await self._scoped(key)
+        return self._keep(await self._pool.lease(scoped, restore, group=self.group, **options))
 
     async def find_or_lease(self, name: str, **options: Any) -> LocalSession:
         """The session of that name. A key's is made on first use, but a name that we made is not
@@ -66,9 +74,9 @@ class Tenant:
             raise Closed(f"The session {name} has ended. It had no key, so lease another.")
         return await self.lease(name, **options)
 
-    async def lease_for_one(self, **options: Any) -> LocalSession:
+    async def lease_for_one(self) -> LocalSession:
         """A session for one cell alone."""
-        return self._keep(await self._pool.lease_for_one(**options))
+        return self._keep(await self._pool.lease_for_one(self.group))
 
     async def fork(self, session: LocalSession, key: str | None = None) -> LocalSession:
         return self._keep(await session.fork(await self._scoped(key)))
@@ -100,7 +108,7 @@ class Tenant:
 
     def owns(self, session: LocalSession) -> bool:
         if session.key is None:
-            return session in self._own
+            return session.group is self.group
         return session.key.partition("/")[0] in (self.id, *self.adopted_ids)
 
     def key_of(self, session: LocalSession) -> str | None:
@@ -130,6 +138,5 @@ class Tenant:
 
     def _keep(self, session: LocalSession) -> LocalSession:
         if session.key is None:
-            self._own.add(session)
             self._unkeyed.add(self.id, self.name_of(session), session, session)
         return session

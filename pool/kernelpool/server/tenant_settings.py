@@ -61,6 +61,11 @@ class TenantSettings:
     def is_plain(self) -> bool:
         return self.profiles is None
 
+    @property
+    def sees_pool(self) -> bool:
+        """Whether it may read the counts and times of the whole pool."""
+        return self.is_plain or self.operator
+
 
 def read_tenants(
     tokens: Iterable[str], tables: Mapping[str, Mapping[str, Any]], profiles: Collection[str]

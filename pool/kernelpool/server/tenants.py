@@ -7,6 +7,7 @@ import contextlib
 import hmac
 from collections.abc import Callable, Iterator, Mapping
 
+from ..groups import Group
 from ..pool import LocalPool
 from ..session import LocalSession
 from .tenant import Tenant
@@ -20,6 +21,7 @@ class Tenants:
         self._pool = pool
         self._current: dict[str, Tenant] = {}
         self._known: dict[str, Tenant] = {}  # removed ones too: their sessions may still live
+        self._by_prefix: dict[str, Tenant] = {}
         self._adoptions: dict[str, str] = {}  # by a plain token's id, the tenant that has its keys
         self._adopted: set[tuple[str, bytes]] = set()  # tenants' tokens that have been looked at
         self._lock = asyncio.Lock()
@@ -33,7 +35,13 @@ class Tenants:
         return self._current.get(id)
 
     def owner_of(self, session: LocalSession) -> Tenant | None:
-        return next((t for t in (*self, *self._known.values()) if t.owns(session)), None)
+        if session.key is None:
+            return self._known.get(session.group.name)
+        return self._by_prefix.get(session.key.partition("/")[0])
+
+    def _group_of(self, key: str) -> Group | None:
+        tenant = self._by_prefix.get(key.partition("/")[0])
+        return tenant.group if tenant else None
 
     async def authenticate(self, token: str) -> Tenant | None:
         """The time that a refusal takes tells neither a token's bytes nor its length."""
@@ -96,7 +104,7 @@ class Tenants:
 
     def _apply(self, settings: Mapping[str, TenantSettings]) -> None:
         for id, each in settings.items():
-            self._known.setdefault(id, Tenant(id, self._pool, each)).settings = each
+            self._known.setdefault(id, Tenant(id, self._pool)).configure(each)
         self._current = {id: self._known[id] for id in settings}
         self._adopted = {pair for pair in self._adopted if pair[0] in settings}
         self._share_out()
@@ -113,3 +121,5 @@ class Tenants:
                 for former, name in self._adoptions.items()
                 if name == tenant.id and former not in self._current
             )
+        self._by_prefix = self._known | {id: each for each in self for id in each.adopted_ids}
+        self._pool.set_groups([tenant.group for tenant in self], self._group_of)

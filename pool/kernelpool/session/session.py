@@ -138,6 +138,11 @@ class LocalSession:
         return self.slot.kernel.id if self.slot.kernel else None
 
     @property
+    def timeout(self) -> float:
+        """Of a call that names none."""
+        return self.group.cap_timeout(self.settings.timeout)
+
+    @property
     def closed(self) -> Closed | None:
         return self.lifecycle.closed
 
@@ -165,7 +170,7 @@ class LocalSession:
     def cell(self, arguments: CellArguments) -> Cell:
         return Cell(
             Message.execute(arguments.code, structured=arguments.structured),
-            self.settings.timeout if arguments.timeout is None else arguments.timeout,
+            self.timeout if arguments.timeout is None else arguments.timeout,
             on_timeout=self.settings.on_timeout,
         )
 

@@ -1,4 +1,4 @@
-"""The operator's frontend: the dashboard, its data, and the metrics."""
+"""The dashboard, its data, and the metrics, each as far as the tenant may see them."""
 
 import base64
 import hashlib
@@ -24,22 +24,29 @@ def frontend(service: Service) -> Frontend:
     @api.get("/metrics")
     async def read_metrics(request: Request) -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(registry), media_type=kind)
+        visible = metrics.Visible(service, registry, tenant_of(request))
+        return Response(encode(visible), media_type=kind)
 
     @api.get("/dashboard.json")
     async def read_data(request: Request) -> Response:
         tenant = tenant_of(request)
         sessions = await tenant.sessions()
-        rows = [describe_session(tenant, session) for session in sessions]
+        rows = [
+            describe_session(tenant, session) | {"memory_limit": session.settings.limits.memory}
+            for session in sessions
+        ]
+        stats, times = service.accounting.stats_for(tenant), history.times_for(tenant)
         data = {
             "sessions": await with_memory(sessions, rows),
-            "stats": asdict(await service.pool.stats()),
-            "warm_size": service.settings.warm,
+            "stats": asdict(stats),
+            "tenant": None if tenant.settings.is_plain else tenant.id,
+            "usage": service.accounting.usage_for(tenant),
+            "warm_size": sum(service.pool.profiles[name].settings.warm for name in stats.profiles),
             "memory_limit": service.settings.limits.memory,
             "now": time.time(),
             "span": STEPS * STEP_SECONDS,
-            "cells": history.cells.points(),
-            "waits": history.waits.points(),
+            "cells": times["cell"].points(),
+            "waits": times["lease"].points(),
             "ends": list(history.ends[tenant]),
         }
         return Json(data)

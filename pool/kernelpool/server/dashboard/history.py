@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...pool.events import Event
+from ..accounting import FATAL
 from ..service import Service
 from ..tenant import Tenant
 
@@ -54,17 +55,22 @@ class Timeline:
 
 class RecentEvents:
     def __init__(self, service: Service) -> None:
-        self.cells, self.waits = Timeline(), Timeline()
-        self.ends: dict[Tenant, deque[dict[str, Any]]]
-        self.ends = defaultdict(lambda: deque(maxlen=_ENDS))
+        self.ends: dict[Tenant, deque[dict[str, Any]]] = defaultdict(lambda: deque(maxlen=_ENDS))
+        self._times: dict[Tenant | None, dict[str, Timeline]]  # None has the whole pool's
+        self._times = defaultdict(lambda: {"cell": Timeline(), "lease": Timeline()})
         self._service = service
         service.pool.observers.append(self._record)
 
+    def times_for(self, viewer: Tenant) -> dict[str, Timeline]:
+        return self._times[None if viewer.settings.sees_pool else viewer]
+
     def _record(self, event: Event) -> None:
+        session = event.session
+        if not (session and (tenant := self._service.tenants.owner_of(session))):
+            return
         if event.kind in ("cell", "lease"):
-            (self.cells if event.kind == "cell" else self.waits).add(event.seconds)
-        is_fatal = event.kind == "cell" and event.detail in ("oom", "timeout", "crashed")
-        session = event.session if is_fatal or event.kind == "lease_end" else None
-        if session and (tenant := self._service.tenants.owner_of(session)):
+            for owner in (None, tenant):
+                self._times[owner][event.kind].add(event.seconds)
+        if event.kind == "lease_end" or event.detail in FATAL:
             end = {"time": time.time(), "name": tenant.name_of(session), "reason": event.detail}
             self.ends[tenant].appendleft(end)

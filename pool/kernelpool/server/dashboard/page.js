@@ -49,8 +49,9 @@ function drawSlots(id, full, coming, total) {
   $(id).replaceChildren(...slots);
 }
 
-function drawTiles({ stats, warm_size, memory_limit, cells }) {
-  $("engine").textContent = `${stats.backend} · ${mebibytes(memory_limit)} a sandbox`;
+function drawTiles({ stats, tenant, warm_size, memory_limit, cells }) {
+  const about = [stats.backend, `${mebibytes(memory_limit)} a sandbox`, tenant && `signed in as ${tenant}`];
+  $("engine").textContent = about.filter(Boolean).join(" · ");
   $("warm").textContent = `${stats.warm} of ${warm_size}`;
   drawSlots("warm-slots", stats.warm, stats.starting, warm_size);
   $("warm-note").textContent = `${stats.starting} starting · ${number(stats.started)} started in all`;
@@ -119,11 +120,19 @@ function draw(data) {
   drawTiles(data);
   drawChart($("cell-chart"), data.cells, data);
   drawChart($("wait-chart"), data.waits, data);
+  drawRows("usage", data.usage.map((row) => ({ ...row, name: row.tenant })), "", (row) => [
+    element("span", row.leased >= row.max_sessions ? "warn" : "", `${row.leased} of ${row.max_sessions}`),
+    element("span", row.waiting ? "warn" : "", number(row.waiting)),
+    mebibytes(row.reserved_memory),
+    number(row.cells),
+    duration(row.cpu_seconds),
+    mebibytes(row.peak_memory),
+  ]);
   drawRows("sessions", data.sessions, "No session is open.", (session) => [
     session.busy
       ? element("span", "pill good", "running")
       : element("span", "muted", `idle ${age(session.idle_seconds)}`),
-    memoryBar(session.memory, data.memory_limit),
+    memoryBar(session.memory, session.memory_limit),
   ]);
   drawRows("ends", data.ends, "Nothing has ended yet.", (end) => [
     element("span", `pill ${reason(end.reason)[1]}`, reason(end.reason)[0]),

@@ -48,7 +48,6 @@ class _Endpoint:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._of_connections: weakref.WeakSet[LocalSession] = weakref.WeakSet()
-        self._server = new_server(service.pool, self._conversation)
         # One each, so that a connection's id means nothing under another tenant's token.
         self._managers: dict[Tenant, StreamableHTTPSessionManager] = {}
         self._starting = asyncio.Lock()
@@ -71,14 +70,17 @@ class _Endpoint:
         """It starts on first use, as a reload can add tenants."""
         async with self._starting:
             if tenant not in self._managers:
-                self._managers[tenant] = await self._running.start(self._run_manager)
+                self._managers[tenant] = await self._running.start(self._run_manager, tenant)
         return self._managers[tenant]
 
-    async def _run_manager(self, task_status: TaskStatus[StreamableHTTPSessionManager]) -> None:
+    async def _run_manager(
+        self, tenant: Tenant, task_status: TaskStatus[StreamableHTTPSessionManager]
+    ) -> None:
         # A connection outlasts its sandbox, so that its next result can say what was lost.
         idle = max(2 * (self._service.settings.idle_timeout or DAY), 1800)
+        server = new_server(self._service.pool, self._conversation, tenant.group)
         manager = StreamableHTTPSessionManager(
-            self._server, session_idle_timeout=idle, max_request_body_size=MAX_BODY
+            server, session_idle_timeout=idle, max_request_body_size=MAX_BODY
         )
         async with manager.run():
             task_status.started(manager)

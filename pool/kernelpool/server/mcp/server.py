@@ -11,6 +11,7 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
 from ...errors import KernelPoolError
+from ...groups import Group
 from ...pool import LocalPool
 from ...pool.tool_description import describe
 from ...relay import OutputSink
@@ -28,7 +29,9 @@ DESCRIBE_SECONDS = 10.0  # clients give up on a server whose tools take 30 to 60
 
 
 def new_server(
-    pool: LocalPool, conversation_of: Callable[[Context, float | None], Conversation]
+    pool: LocalPool,
+    conversation_of: Callable[[Context, float | None], Conversation],
+    group: Group | None = None,
 ) -> Server[Any]:
     """`conversation_of` also gets the timeout that the call asks for, which it may refuse."""
     tasks = Tasks()
@@ -37,7 +40,7 @@ def new_server(
     async def description() -> str:
         nonlocal describing
         if not describing or describing.done():
-            describing = tasks.spawn(pool.describe(), awaited=True)
+            describing = tasks.spawn(pool.describe(group=group), awaited=True)
         task = describing
         if await settled(task, DESCRIBE_SECONDS) and not (task.cancelled() or task.exception()):
             return task.result()

@@ -71,7 +71,7 @@ class RunPython(Tool):
     )
 
     async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
-        longest = max(MAX_TIMEOUT, session.settings.timeout)
+        longest = session.group.max_timeout or max(MAX_TIMEOUT, session.settings.timeout)
         if (self.timeout or 0) > longest:
             raise LimitExceeded(f"timeout is in seconds, and may be at most {longest:g}.")
         result = await session.request(session.cell(CellArguments(self.code, self.timeout)), sink)

@@ -124,8 +124,21 @@ class Variables(BaseModel):
     variables: list[Variable]
 
 
+class TenantUsage(BaseModel):
+    tenant: str
+    leased: int
+    max_sessions: int
+    waiting: int
+    reserved_memory: int = Field(description="The sum of its live sessions' limits, in bytes.")
+    leases: int
+    cells: int
+    cpu_seconds: float
+    peak_memory: int = Field(description="Of its largest cell, in bytes.")
+
+
 class Pool(BaseModel):
     stats: Stats
+    usage: list[TenantUsage] = Field(description="Since the service started.")
     limits: dict[str, float | None]
 
 

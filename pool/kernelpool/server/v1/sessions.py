@@ -51,7 +51,7 @@ async def lease(request: Request, new: NewLease | None = None) -> Response:
 
 @router.get("/sessions", responses=schemas.reply_of(schemas.Sessions))
 async def list_sessions(request: Request, memory: bool = False, asleep: bool = False) -> Response:
-    """This token's live sessions, and with `asleep` those in the store. `memory` asks each sandbox
+    """This tenant's live sessions, and with `asleep` those in the store. `memory` asks each sandbox
     how much it holds."""
     sessions = await tenant_of(request).sessions(asleep)
     rows = [lookup.describe(request, session) for session in sessions]
@@ -72,14 +72,14 @@ async def close(request: Request, key: Key) -> None:
 
 @router.get("/pool", responses=schemas.reply_of(schemas.Pool))
 async def get_pool(request: Request) -> Response:
-    """The whole pool's counts, and each sandbox's limits."""
-    service = service_of(request)
-    stats = await service.pool.stats()
-    return Json({"stats": asdict(stats), "limits": asdict(service.settings.limits)})
+    """The counts and usage that this tenant may see, and each sandbox's limits."""
+    service, tenant = service_of(request), tenant_of(request)
+    stats, usage = service.accounting.stats_for(tenant), service.accounting.usage_for(tenant)
+    return Json({"stats": asdict(stats), "limits": asdict(service.settings.limits), "usage": usage})
 
 
 @router.get("/describe", responses=schemas.reply_of(schemas.Description))
 async def describe(request: Request, profile: str | None = None) -> Response:
     """What a model should know of the sandbox: limits, packages, and what persists."""
-    describing = service_of(request).pool.describe(profile)
+    describing = service_of(request).pool.describe(profile, tenant_of(request).group)
     return Json({"text": await while_connected(request, describing)})

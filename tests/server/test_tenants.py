@@ -1,0 +1,149 @@
+"""Named tenants in all four protocols: quotas, what each sees, and what each has used."""
+
+import json
+import logging
+import uuid
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from websockets.sync.client import connect as open_websocket
+
+from kernelpool import LimitExceeded, Limits, PoolBusy, Profile, connect
+from kernelpool.server.logs import JsonLines
+from support.cells import LOOP
+from support.server import TOKEN, Server, mcp_connection
+
+ACME, GLOBEX, OPS = (f"token-of-{name}" for name in ("acme", "globex", "ops"))
+TENANTS = {
+    "acme": {"tokens": [ACME], "max_sessions": 1, "max_timeout": 1},
+    "globex": {"tokens": [GLOBEX], "profiles": ["large"]},
+    "ops": {"tokens": [OPS], "operator": True},
+}
+BURN = """
+import time
+ballast, until = b'x' * 100_000_000, time.process_time() + 0.3
+while time.process_time() < until: pass
+"""
+
+
+@pytest.fixture(scope="module")
+def running(pool_options):
+    large = Profile(limits=Limits(memory="1g"), warm=0)
+    options = {"max_sessions": 2, "lease_timeout": 0, "profiles": {"large": large}}
+    options |= {"on_timeout": "interrupt"}
+    with Server([TOKEN], tenants=TENANTS, **pool_options | options) as server:
+        yield server
+
+
+@pytest.fixture
+def server(running):
+    yield running
+    for session in running.call(running.service.pool.sessions):
+        running.call(session.close)
+
+
+@pytest.fixture
+def log(caplog):
+    """The service's lines, as it writes them."""
+    caplog.set_level(logging.DEBUG, "kernelpool")
+    caplog.handler.setFormatter(JsonLines())
+    yield lambda event: [
+        line for line in map(json.loads, caplog.text.splitlines()) if line["event"] == event
+    ]
+
+
+def metrics(server, token):
+    with server.client(token) as http:
+        families = text_string_to_metric_families(http.get("/metrics").text)
+    return {
+        (sample.name.removeprefix("kernelpool_"), sample.labels.get("tenant")): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def test_quota_holds_in_every_protocol_and_the_refusal_says_whose_it_is(server):
+    with connect(server.url, token=ACME) as acme, server.client(ACME) as http:
+        held = acme.lease("chat")
+        with pytest.raises(PoolBusy, match=r"tenant 'acme'") as refused:
+            held.fork()
+        assert (refused.value.limit, refused.value.max_sessions) == ("tenant", 1)
+        for path, body in [("/v1/run", {"code": "1"}), ("/api/kernels", {}), ("/sandboxes", {})]:
+            reply = http.post(path, json=body)
+            assert (reply.status_code, "tenant 'acme'" in reply.text) == (429, True), path
+        assert "tenant 'acme'" in mcp_connection(http)("run_python", code="1").text
+
+        with connect(server.url, token=GLOBEX) as globex, connect(server.url, token=OPS) as ops:
+            assert globex.lease("chat").sandbox_id != held.sandbox_id
+            with pytest.raises(PoolBusy) as refused:
+                ops.lease()
+        assert (refused.value.limit, refused.value.leased) == ("pool", 0)
+        assert "Close sessions" not in str(refused.value)
+
+
+def test_raised_quota_applies_at_once(server):
+    def reload(tenants):
+        server.call(lambda: server.service.reload([TOKEN], tenants))
+
+    with connect(server.url, token=ACME) as acme:
+        acme.lease("a")
+        reload(TENANTS | {"acme": {"tokens": [ACME], "max_sessions": 2}})
+        try:
+            second = acme.lease("b")
+        finally:
+            reload(TENANTS)
+        assert second.run("1").ok
+
+
+def test_max_timeout_refuses_a_longer_one_and_cuts_the_default_in_every_protocol(server):
+    with server.client(ACME) as http, connect(server.url, token=ACME) as pool:
+        leases, call = pool.stats().leases, mcp_connection(http)
+        with pytest.raises(LimitExceeded, match=r"1 s .* tenant 'acme'"):
+            pool.run("1", timeout=2)
+        assert http.post("/v1/sessions/a/run", json={"code": "1", "timeout": 2}).status_code == 413
+        assert "max_timeout" in call("run_python", code="1", timeout=2).text
+        assert pool.stats().leases == leases
+        assert "1 s a call" in pool.describe()
+
+        assert "1 s" in pool.run(LOOP).notice
+        assert "1 s" in call("run_python", code=LOOP).text
+        pool.sessions()[0].close()
+
+        id = http.post("/api/kernels").json()["id"]
+        url = f"ws://127.0.0.1:{server.port}/api/kernels/{id}/channels?token={ACME}"
+        with open_websocket(url, proxy=None) as websocket:
+            header = {"msg_id": uuid.uuid4().hex, "msg_type": "execute_request"}
+            websocket.send(json.dumps({"header": header, "content": {"code": LOOP}}))
+            assert any("1 s" in frame for frame in iter(lambda: websocket.recv(30), None))
+        http.delete(f"/api/kernels/{id}")
+
+        sandbox = {"E2b-Sandbox-Id": http.post("/sandboxes", json={}).json()["sandboxID"]}
+        assert "1 s" in http.post("/execute", json={"code": LOOP}, headers=sandbox).text
+
+
+def test_tenant_may_use_only_its_profiles(server):
+    with server.client(ACME) as acme, server.client(GLOBEX) as globex:
+        refusal = acme.post("/v1/sessions", json={"profile": "large"})
+        assert (refusal.status_code, "tenant 'acme'" in refusal.text) == (403, True)
+        assert acme.get("/v1/describe?profile=large").status_code == 403
+        assert "large" not in acme.get("/v1/pool").json()["stats"]["profiles"]
+        assert globex.post("/v1/sessions", json={"profile": "large"}).json()["profile"] == "large"
+    assert metrics(server, GLOBEX)["tenant_reserved_memory_bytes", "globex"] == 2**30
+    with connect(server.url, token=ACME) as pool, pytest.raises(ValueError, match="may not use"):
+        pool.lease(profile="large")
+
+
+def test_reply_and_log_lines_share_the_requests_id(server, log):
+    with server.client(GLOBEX) as http:
+        call = mcp_connection(http)
+        replies = [call("run_python", code="1"), call("run_python", code="2")]
+        replies += [http.post("/v1/run", json={"code": "3"}, headers={"X-Request-Id": "proxy-7"})]
+        ids = [reply.headers["x-request-id"] for reply in replies]
+        assert [line["request_id"] for line in log("cell")] == ids
+        assert (len(set(ids)), ids[-1]) == (3, "proxy-7")
+
+    with server.client() as nobody:
+        for path in ("/healthz", "/", "/mcp", "/sandboxes", "/api", "/nowhere"):
+            id = nobody.get(path, headers={"X-Request-Id": "<b> x"}).headers["x-request-id"]
+            assert id.isalnum()
+    assert all("request_id" in line for line in log("request"))
