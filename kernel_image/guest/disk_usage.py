@@ -20,8 +20,9 @@ FILES_MARGIN = 10_000
 UNCOUNTABLE = 2**62
 
 SLICE_SECONDS = 0.005
-TICK_SECONDS = 0.05
-FAST_TICK_SECONDS = 0.01  # while the free space is falling
+# The next look comes before anything could have used up the room at these rates.
+_BYTES_A_SECOND, _FILES_A_SECOND = 8 * 2**30, 200_000
+_SOONEST, _SOONEST_AT_REST, _LATEST = 0.01, 0.05, 1.0
 # Others may free space as fast as the workspace takes it, so any change earns a walk in time.
 _ROUTINE_SHARE = 0.03
 _LONG_PATH = 2048
@@ -42,12 +43,16 @@ class Usage(NamedTuple):
         return Usage(max(self.size, other.size), max(self.files, other.files))
 
 
+def seconds_to_fill(room: int) -> float:
+    return min(room / _BYTES_A_SECOND, _LATEST)
+
+
 class DiskMeter:
     def __init__(self, root: str, *, inside: bool) -> None:
         """`inside` a sandbox, it also looks for deleted files, and opens folders that are shut."""
         self.usage = Usage(0, 0)
         self.free = 0
-        self.falling = False
+        self._falling = False
         self.changed = True  # the disk has, since the last walk began
         self._root, self._inside = root, inside
         self._fall = Usage(0, 0)
@@ -59,10 +64,14 @@ class DiskMeter:
     def walking(self) -> bool:
         return self._walk is not None
 
-    @property
-    def pause(self) -> float:
-        """How long to wait before the next `advance`."""
-        return 0 if self._walk else FAST_TICK_SECONDS if self.falling else TICK_SECONDS
+    def pause(self, limit: Usage, floor: int) -> float:
+        """How long to wait before the next `advance`. `floor` is the least free space allowed."""
+        if self._walk:
+            return 0
+        most = self.usage.plus(*self._fall)
+        room = min(limit.size - most.size, self.free - floor)
+        seconds = min(seconds_to_fill(room), (limit.files - most.files) / _FILES_A_SECOND)
+        return max(seconds, _SOONEST if self._falling else _SOONEST_AT_REST)
 
     def may_exceed(self, limit: Usage) -> bool:
         """Look at the free space. Returns whether the workspace could be over `limit` by now."""
@@ -70,29 +79,32 @@ class DiskMeter:
         self.free = space.f_bavail * space.f_frsize
         now = Usage(space.f_bfree * space.f_frsize, space.f_ffree)
         last, self._last = self._last or now, now
-        self.falling = last.exceeds(now)
+        self._falling = last.exceeds(now)
         self.changed |= now != last
         self._fall = self._fall.plus(max(last.size - now.size, 0), max(last.files - now.files, 0))
         return self.usage.plus(*self._fall).exceeds(limit)
 
-    def advance(self, limit: Usage) -> bool:
-        """Do a slice of a walk, if one is due. Returns whether one has just ended."""
+    def advance(self, limit: Usage, enough: Usage | None = None) -> bool:
+        """Do a slice of a walk, if one is due. Returns whether one has just ended.
+
+        A walk ends early once it has counted more than `enough`.
+        """
         urgent = self.may_exceed(limit)
         if not self._walk and self.changed and (urgent or time.monotonic() >= self._routine_at):
-            self._begin()
+            self._begin(enough)
         return self._continue(SLICE_SECONDS)
 
     def measure(self) -> Usage:
         """Walk it all now."""
         self.may_exceed(self.usage)
-        self._begin()
+        self._begin(None)
         self._continue(float("inf"))
         return self.usage
 
-    def _begin(self) -> None:
+    def _begin(self, enough: Usage | None) -> None:
         if self._walk:
             self._walk.close()
-        self._walk, self._cost, self.changed = self._count(), 0.0, False
+        self._walk, self._cost, self.changed = self._count(enough), 0.0, False
 
     def _continue(self, seconds: float) -> bool:
         if not self._walk:
@@ -107,7 +119,7 @@ class DiskMeter:
         self._routine_at = time.monotonic() + self._cost / _ROUTINE_SHARE
         return not self._walk
 
-    def _count(self) -> Generator[None, None, None]:
+    def _count(self, enough: Usage | None) -> Generator[None, None, None]:
         counted_fall, size, files = self._fall, 0, 0
         linked: set[int] = set()
         try:
@@ -118,6 +130,8 @@ class DiskMeter:
                         size += info.st_blocks * 512
                     if info.st_nlink > 1:
                         linked.add(info.st_ino)
+                    if enough and size > enough.size:
+                        break
                     if not files % 64:
                         yield
             if self._inside:

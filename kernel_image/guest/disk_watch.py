@@ -9,7 +9,8 @@ import contextlib
 import errno
 import os
 import resource
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
 
 from .disk_usage import FILES_MARGIN, MARGIN, DiskMeter, Usage
 from .reactor import Reactor
@@ -48,12 +49,16 @@ class DiskWatch:
 
     def _tick(self) -> None:
         over = self._meter.usage.exceeds(self._cap)
-        self._meter.advance(self._ceiling if over else self._cap)
+        self._meter.advance(limit := self._ceiling if over else self._cap)
+        if self._meter.may_exceed(limit.plus(MARGIN // 8, FILES_MARGIN)):
+            with _paused():  # among many files, writers would outrun the walk
+                self._meter.measure()
+                self._judge()
         self._judge()
         if self._meter.usage.exceeds(self._ceiling):
             self._kill()
         else:
-            self._reactor.after(self._meter.pause, self._tick)
+            self._reactor.after(self._meter.pause(self._cap, self._floor), self._tick)
 
     def _judge(self) -> None:
         usage, cap, before = self._meter.usage, self._cap, self._full
@@ -71,10 +76,33 @@ class DiskWatch:
     def _limit_writes(self) -> None:
         """With a soft limit of 0 on a file's size, every write to a file fails with EFBIG."""
         soft, hard = self._file_size
-        done: set[str] = set()
+        done: set[int] = set()
         for _ in range(3):  # a child that is forked meanwhile has its parent's old limit
-            for pid in {name for name in os.listdir("/proc") if name.isdigit()} - done:
+            for pid in _pids() - done:
                 done.add(pid)
                 with contextlib.suppress(OSError, ValueError):
                     limit = (0 if self._full else soft, hard)
-                    resource.prlimit(int(pid), resource.RLIMIT_FSIZE, limit)
+                    resource.prlimit(pid, resource.RLIMIT_FSIZE, limit)
+
+
+def _pids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+@contextlib.contextmanager
+def _paused() -> Iterator[None]:
+    """Stop every other process for a moment. One that was stopped already stays so."""
+    stopped = set()
+    for pid in _pids():
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+            if stat.read().rpartition(b")")[2].split()[:1] == [b"T"]:
+                stopped.add(pid)
+    with contextlib.suppress(OSError):
+        os.kill(-1, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        # Children first, so that no shell finds its job stopped.
+        for pid in sorted(_pids() - stopped, reverse=True):
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGCONT)

@@ -23,6 +23,12 @@ def test_sizes_are_read_as_people_type_them(size):
     assert Limits(memory=size).memory == 512 * MIB
 
 
+def test_workspace_on_disk_is_outside_the_memory_limit():
+    limits = Limits("512m", workspace="1m", disk="10g")
+    assert limits.workspace == limits.disk == 10 * 2**30
+    assert Limits(**vars(limits)) == limits
+
+
 def test_default_limits():
     sizes = {"workspace": "256m", "tmp": "128m", "output": "1m", "rich_output": "16m"}
     assert Limits() == Limits("1g", cpus=1.0, pids=128, open_files=256, **sizes)
@@ -38,6 +44,7 @@ def test_default_limits():
         ("open_files", 3),
         ("workspace", "1g"),
         ("tmp", 0),
+        *(("disk", size) for size in (0, 10, "lots", True, "-1g", "9000t")),
         ("output", 0),
         ("rich_output", "1t"),
     ],

@@ -8,7 +8,10 @@ import pytest
 from kernelpool import AsyncPool, Pool
 
 DEFAULT = False
-FAILS = {"test_nothing_runs_from_tmp": "a pod's /tmp cannot be mounted noexec"}
+FAILS = {
+    "test_nothing_runs_from_tmp": "a pod's /tmp cannot be mounted noexec",
+    "test_files_larger_than_memory_survive_an_oom_and_end_with_a_reset": "an emptyDir is copied",
+}
 
 OPTIONS = {
     "backend": "kubernetes",

@@ -17,6 +17,7 @@ import tempfile
 from pathlib import Path
 
 from ...errors import BackendError
+from ...kernel_image.guest.disk_usage import MARGIN, seconds_to_fill
 from ...limits import MIB, max_files
 from ...spec import UID, Spec, VolumeMount
 from ...tasks import in_thread, log, resolve
@@ -26,14 +27,15 @@ from ..link import open_unshared
 from .space import disk_folder, free_bytes, require_room
 
 MOUNT_OPTIONS = "discard,noinit_itable"  # the file grows by what is stored, and shrinks again
-CHECK_SECONDS = 0.05
-# Writes go on until the next check, so they are refused this far ahead of the reserve.
-_LEAD = 256 * MIB
+CHECK_SECONDS = 0.02
 
 _CONTROL = "/dev/loop-control"
 _LOOP_CTL_GET_FREE, _LOOP_CONFIGURE = 0x4C82, 0x4C0A
 _AUTOCLEAR, _DIRECT_IO = 4, 16
 _BLOCK, _INODE = 4096, 256
+
+# What each workspace has accepted into the page cache, and has yet to write to the host's disk.
+_unwritten: dict[Volume, int] = {}
 
 
 def _program(name: str) -> str | None:
@@ -64,7 +66,7 @@ class _Device:
     def __init__(self, spec: Spec) -> None:
         folder = disk_folder(spec.disk_folder)
         try:
-            require_room(free_bytes(folder), spec.disk_reserve + _LEAD, spec, folder)
+            require_room(free_bytes(folder), spec.disk_reserve + MARGIN, spec, folder)
             with tempfile.TemporaryFile(dir=folder) as file:
                 self.size = _format(file.fileno(), spec)
                 self.file = open_unshared(f"/proc/self/fd/{file.fileno()}", os.O_PATH)
@@ -108,17 +110,20 @@ class LoopVolume(Volume):
     def __init__(self, device: _Device, reserve: int) -> None:
         super().__init__(VolumeMount("device", f"/dev/{device.name}"))
         self._device = device
-        self._floor = reserve + _LEAD
+        self._floor = reserve + MARGIN  # writes go on until the next check
         self._settings = Path("/sys/fs/ext4", device.name)
         self._keep_reserve()
 
     def _keep_reserve(self) -> None:
         """While the host is short of space, ext4 holds back every free block of the workspace."""
-        self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._keep_reserve)
+        room = 0
         try:
-            # What is still in the page cache has been accepted, and will reach the file.
-            pending = int((self._settings / "delayed_allocation_blocks").read_bytes()) * _BLOCK
-            short = free_bytes(self._device.file.fileno()) - pending < self._floor
+            _unwritten[self] = 0
+            room = free_bytes(self._device.file.fileno()) - self._floor
+            blocks = int((self._settings / "delayed_allocation_blocks").read_bytes())
+            _unwritten[self] = blocks * _BLOCK
+            room -= sum(_unwritten.copy().values())  # other pools have other threads
+            short = room < 0
             if short or self.host_is_short:  # each new mount begins with the default again
                 size = self._device.size
                 held = (size - 1 if short else _own_reserve(size)) // _BLOCK
@@ -130,9 +135,12 @@ class LoopVolume(Volume):
             if error.errno not in (errno.ENOENT, errno.ENODEV):  # no sandbox has it mounted now
                 log.error("The reserve of the host's disk cannot be kept: %s", error)
                 resolve(self.breach, "unwatched")
+        seconds = max(seconds_to_fill(room), CHECK_SECONDS)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._keep_reserve)
 
     async def remove(self) -> None:
         self._timer.cancel()
+        del _unwritten[self]
         await in_thread(self._device.close)
 
 

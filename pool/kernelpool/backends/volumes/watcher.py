@@ -37,9 +37,13 @@ class Judge:
         self.meter = DiskMeter(root, inside=False)
         self._cap, self._reserve = cap, reserve
         self._usual = self._ceiling = cap.plus(2 * MARGIN, 2 * FILES_MARGIN)
-        self._floor = reserve
+        self._usual_floor = self._floor = reserve + MARGIN // 2
         self._size_when_short: int | None = None  # as the disk came near its reserve
         self._warned = False
+
+    @property
+    def pause(self) -> float:
+        return self.meter.pause(self._ceiling, self._reserve + 2 * MARGIN)
 
     def step(self) -> str:
         """The breach, if there is one now."""
@@ -49,12 +53,15 @@ class Judge:
             base = self._size_when_short
             limit = limit._replace(size=0 if base is None else min(base + _SLACK, limit.size))
         else:
-            self._size_when_short, self._floor = None, self._reserve
-        if meter.advance(limit) and (breach := self._weigh(near)):
-            again, self._warned = self._warned or meter.usage.size == UNCOUNTABLE, True
-            return "again" if again else breach
+            self._size_when_short, self._floor = None, self._usual_floor
+        if meter.advance(limit, self._ceiling) and (breach := self._weigh(near)):
+            return self._blame() or breach
         # A walk misses the files that have no name, so at last every sandbox on the disk ends.
         return "host" if meter.free < self._floor else ""
+
+    def _blame(self) -> str:
+        again, self._warned = self._warned or self.meter.usage.size == UNCOUNTABLE, True
+        return "again" if again else ""
 
     def _weigh(self, near: bool) -> str:
         usage = self.meter.usage
@@ -69,13 +76,16 @@ class Judge:
             return "reserve" if self.meter.free < self._reserve + MARGIN else ""
         return ""
 
-    def resume(self) -> None:
+    def resume(self, breach: str) -> str:
         """The next sandbox may keep what the last one left, and add next to nothing."""
+        before = self.meter.usage.size if self._size_when_short is None else self._size_when_short
         usage = self.meter.measure()
         if usage.size != UNCOUNTABLE:
             self._ceiling = self._usual.at_least(usage.plus(_SLACK, FILES_MARGIN))
         self._size_when_short = usage.size
-        self._floor = min(self._reserve, self.meter.free - _SLACK)
+        self._floor = min(self._usual_floor, self.meter.free - _SLACK)
+        # Only now is it known whether this workspace had a part in filling the disk.
+        return self._blame() if breach == "host" and usage.size > before + _SLACK else ""
 
 
 def watch(root: str, uid: int, size: int, files: int, reserve: int, heartbeat: int = 0) -> None:
@@ -84,12 +94,11 @@ def watch(root: str, uid: int, size: int, files: int, reserve: int, heartbeat: i
     judge.meter.measure()
     os.write(1, b"ready %d\n" % judge.meter.free)
     while not heartbeat or time.monotonic() - heard_at < heartbeat:
-        if select.select([0], [], [], 1 if breach else judge.meter.pause)[0]:
+        if select.select([0], [], [], 1 if breach else judge.pause)[0]:
             if not (request := os.read(0, 1)):
                 return
-            if request == b"!":
-                judge.resume()
-                breach = ""
+            if request == b"!" and (breach := judge.resume(breach)):
+                os.write(1, f"{breach}\n".encode())
             heard_at = time.monotonic()
             os.write(1, b"ok\n")
         if not breach and (breach := judge.step()):

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from ...config import Settings
 from ...errors import Closed, KernelPoolError
 from ...kernel import Death, Exchange, Kernel, Message
+from ...kernel.disk import DiskFull, fullness
 from ...result import Output, Result, Status
 from ...tasks import resolve, settled
 from .. import notices
@@ -61,6 +62,7 @@ class Cell:
         self._notes: list[NotSaved] = []
         self._is_first = False
         self._refusals: list[str] = []
+        self._disk_full: DiskFull | None = None
 
     @property
     def is_code(self) -> bool:
@@ -115,6 +117,8 @@ class Cell:
             self._refusals = list(kernel.refusals)
             kernel.refusals.clear()
         death = kernel.died.result() if self.reply is None else None
+        if kernel.volume and self.is_code and not death:
+            self._disk_full = await fullness(kernel, settings.control_timeout)
         if death and slot.recovery.variables:
             # The result may say "restored" only once it is so. If this fails, the next call tries.
             with contextlib.suppress(KernelPoolError):
@@ -220,8 +224,12 @@ class Cell:
             told[-1] = notices.loss(losses[-1], settings, in_this_cell=True)
         elif status in ("timeout", "interrupted"):
             told.append(notices.survived(self._stop("interrupted")))
-        elif not self._refusals and (error or stderr or (stdout and self._used_a_shell(stdout))):
+        elif not (self._refusals or self._disk_full) and (
+            error or stderr or (stdout and self._used_a_shell(stdout))
+        ):
             told.append(hints.explain(error, stdout[-2000:] + stderr[-2000:], settings) or "")
+        if self._disk_full:
+            told.append(notices.disk_full(self._disk_full, settings.limits))
         if exchange.outside and not death:
             told.append(hints.not_returned(exchange))
             slot.scratch = tuple(dict.fromkeys([*exchange.outside, *slot.scratch]))[:3]

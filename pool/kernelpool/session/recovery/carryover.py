@@ -57,14 +57,15 @@ class Carryover:
             loss.files, loss.report = "salvaged", report
 
     async def next_sandbox(self) -> Kernel:
-        if not (self._volume and await self._volume.can_hand_over()):
-            return await self._source.take(urgent=True)
-        self._starting = asyncio.current_task()
-        if self._user:
-            await self._user.destroy()  # two sandboxes never write to one volume
-        await self._volume.prepare_handover()
-        self._user = await self._source.take(urgent=True, volume=self._volume)
-        return self._user
+        if volume := self._volume:
+            self._starting = asyncio.current_task()
+            if self._user:
+                await self._user.destroy()  # two sandboxes never write to one volume
+            await volume.prepare_handover()
+            if await volume.can_hand_over():
+                self._user = await self._source.take(urgent=True, volume=volume)
+                return self._user
+        return await self._source.take(urgent=True)
 
     async def restore(
         self, kernel: Kernel, recovery: RecoveryState, loss: Loss, pending: PendingLosses
