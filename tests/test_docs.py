@@ -48,6 +48,14 @@ def test_files_page_runs(tmp_path):
     assert "north,8" in (tmp_path / "totals.csv").read_text()
 
 
+def test_commands_page_runs(tmp_path):
+    assert run_blocks("docs/commands.md", tmp_path) == "2\n sorted.txt\nHELLO\n"
+
+
+def test_languages_page_runs(tmp_path):
+    assert run_blocks("docs/languages.md", tmp_path) == "hello world\nNameError\n"
+
+
 def test_checkpoints_page_runs(tmp_path):
     run_blocks("docs/checkpoints.md", tmp_path)
     assert (tmp_path / "chat.checkpoint").exists()

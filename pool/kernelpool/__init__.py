@@ -1,6 +1,6 @@
 """Warm, stateful, isolated Python kernels for AI agents. Only the names in __all__ are public."""
 
-from .api import AsyncJob, AsyncPool, AsyncSession
+from .api import AsyncContext, AsyncJob, AsyncPool, AsyncProcess, AsyncSession
 from .charts import Chart
 from .config import Profile
 from .errors import BackendError, Closed, KernelPoolError, LimitExceeded, PoolBusy
@@ -9,17 +9,20 @@ from .records import FileInfo, ProfileStats, Stats, Variable
 from .remote import connect, connect_async
 from .result import CellError, Image, Result, Table
 from .session import Checkpoint
-from .sync import Job, Pool, Session
+from .sync import Context, Job, Pool, Process, Session
 
 __all__ = [
+    "AsyncContext",
     "AsyncJob",
     "AsyncPool",
+    "AsyncProcess",
     "AsyncSession",
     "BackendError",
     "CellError",
     "Chart",
     "Checkpoint",
     "Closed",
+    "Context",
     "FileInfo",
     "Image",
     "Job",
@@ -28,6 +31,7 @@ __all__ = [
     "Limits",
     "Pool",
     "PoolBusy",
+    "Process",
     "Profile",
     "ProfileStats",
     "Result",

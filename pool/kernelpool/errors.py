@@ -68,6 +68,10 @@ class ProfileNotAllowed(KernelPoolError, ValueError):
     """The tenant may not use that profile."""
 
 
+class NoSuchContext(KernelPoolError, LookupError):
+    """The session has no further kernel with that id."""
+
+
 class SetupError(BackendError, ValueError):
     """The pool's `preload` or `setup` failed: a bad setting, which stops a sandbox starting."""
 

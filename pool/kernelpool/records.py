@@ -40,6 +40,15 @@ class ProfileStats:
 
 
 @dataclass(frozen=True)
+class ContextInfo:
+    """A further kernel of a session, and the folder in which it starts."""
+
+    id: str
+    language: str
+    cwd: str
+
+
+@dataclass(frozen=True)
 class Stats:
     """The pool at one moment. The totals count from when it opened."""
 

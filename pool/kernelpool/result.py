@@ -114,6 +114,8 @@ class Result:
         if self.files:
             names = [f"{one_line(f.path, 60)} ({format_size(f.size)})" for f in self.files]
             page.add_item(f"[files written: {listing(names, 20)}]")
+        if self.status == "error" and not self.error:
+            page.add_item(f"[exit code {self.exit_code}]")
         body, error = page.text(room), ""
         if self.error:
             error = _error_text(self.error, max(room // 2, room - len(body)))

@@ -30,6 +30,11 @@ def test_code_runs_in_one_bare_sandbox(cli, own_daemon):
     assert created_since(own_daemon, began) == 1
 
 
+def test_shell_script_is_known_by_its_name(cli, tmp_path):
+    (script := tmp_path / "job.sh").write_text('echo "$0" $((6 * 7)); exit 3')
+    assert cli("run", str(script)) == (3, "job.sh 42\n", "")
+
+
 def test_timeout_gives_124_and_starts_no_replacement(cli, own_daemon):
     began = time.time()
     code, _, err = cli("run", "--timeout", "0.5", "-c", "while True: pass")

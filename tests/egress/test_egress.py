@@ -332,3 +332,10 @@ def test_pip_installs_on_a_capped_tmpfs_that_is_lost_with_the_sandbox(session, s
     assert "No space left" in session.run(fill).error.value
     assert session.run("os._exit(1)").workspace == "kept"
     assert session.run("import teapot").error.name == "ModuleNotFoundError"
+
+
+def test_commands_and_further_kernels_have_the_proxy(cells, site):
+    fetch = "python -c 'import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).status)'"
+    assert cells.exec(f"{fetch} http://api.test:{site.port}/").stdout == "200\n"
+    refused = cells.run(f"{fetch} http://other.test:{site.port}/", language="bash")
+    assert "403" in refused.stderr and "other.test" in refused.notice

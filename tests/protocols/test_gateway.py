@@ -90,6 +90,21 @@ async def test_the_deadline_and_the_size_of_the_pool_hold(small_server, tmp_path
         assert (await execute(agent, "1 + 1")).output.endswith("2")
 
 
+def test_another_language_of_the_image_is_a_kernel_spec(server):
+    assert list(server.http.get("/api/kernelspecs").json()["kernelspecs"]) == ["python3", "bash"]
+    model = server.http.post("/api/kernels", json={"name": "bash"}).json()
+    with channels(server.port, model["id"]) as websocket:
+        send(websocket, "kernel_info_request")
+        assert until(websocket, "kernel_info_reply")["language_info"]["name"] == model["name"]
+        send(websocket, "execute_request", code="x=6; echo started; sleep 987")
+        until(websocket, "stream")
+        server.http.post(f"/api/kernels/{model['id']}/interrupt")
+        until(websocket, "execute_reply")
+        send(websocket, "execute_request", code="echo $((x * 7))")
+        assert until(websocket, "stream")["text"] == "42\n"
+    server.http.delete(f"/api/kernels/{model['id']}")
+
+
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -67,7 +67,7 @@ async def until_started(client):
 
 async def converse(client):
     tools = {tool.name: tool for tool in (await client.list_tools()).tools}
-    assert list(tools) == ["run_python", "read_file", "write_file", "list_files", "reset"]
+    assert " ".join(tools) == "run_python read_file write_file list_files reset run_shell"
     assert tools["run_python"].input_schema["required"] == ["code"]
     assert "no network" in tools["run_python"].description
     assert not any(tool.annotations.open_world_hint for tool in tools.values())
@@ -77,6 +77,9 @@ async def converse(client):
     assert "ZeroDivisionError" in await call(client, "run_python", failed=True, code="1 / 0")
     assert await call(client, "read_file", path="/workspace/data/é.csv") == "a\n1\n2\n"
     assert "data/é.csv" in await call(client, "list_files")
+    shell = {"command": "wc -l < é.csv; exit 2", "cwd": "data"}
+    assert await call(client, "run_shell", failed=True, **shell) == "3\n[exit code 2]"
+    assert await call(client, "run_python", code="ls data", language="bash") == "é.csv"
     await call(client, "reset")
     assert await call(client, "list_files") == "(no files)"
     assert "NameError" in await call(client, "run_python", failed=True, code="rows")

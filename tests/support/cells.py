@@ -57,3 +57,9 @@ def running(session, code=SLEEP, **options):
     future = in_thread(session.run, code, on_output=lambda _: printed.set(), **options)
     assert printed.wait(60), future
     return future
+
+
+def detached(seconds):
+    """A shell command that leaves `sleep` behind, with no parent and in a session of its own."""
+    code = f"import os; os.fork() and exit(); os.setsid(); os.execlp('sleep', 'sleep', '{seconds}')"
+    return f'python -c "{code}"'

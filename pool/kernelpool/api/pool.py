@@ -120,9 +120,10 @@ class AsyncPoolBase:
         timeout: float | None = None,
         on_output: OnOutput | None = None,
         structured: bool = False,
+        language: str | None = None,
     ) -> Result:
         """Run one cell in a sandbox of its own. The arguments are those of a session's `run`."""
-        cell = CellArguments(code, timeout, structured)
+        cell = CellArguments(code, timeout, structured, language)
         if on_output is None:  # in the caller's own task, so a cancellation ends the lease at once
             return await self._core.run(cell, None)
         return await relay(lambda sink: Running.of(self._core.run(cell, sink)), on_output)

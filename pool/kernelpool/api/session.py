@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from ..arguments import CellArguments
+from ..arguments import CellArguments, CommandArguments, CommandLine, ContextArguments, Folder
 from ..config import check_idempotency_key, check_key
 from ..records import Variable
 from ..relay import OnOutput, relay
 from ..result import Result
 from ..session import Checkpoint
 from ..session.workspace.files import AsyncFiles
+from .context import AsyncContext
 from .job import AsyncJob
+from .process import AsyncProcess
 from .protocols import SessionCore
 
 if TYPE_CHECKING:
@@ -76,14 +78,16 @@ class AsyncSession(SessionBase):
         timeout: float | None = None,
         on_output: OnOutput | None = None,
         structured: bool = False,
+        language: str | None = None,
     ) -> Result:
         """Run a cell, after the ones before it. A cell that fails gives a Result too.
 
         `timeout` is in seconds, and replaces the pool's. `on_output` gets each output as it comes,
         and may be a coroutine function. Cancelling the call interrupts the cell. With
-        `structured`, the result has the displayed tables and charts as data.
+        `structured`, the result has the displayed tables and charts as data. With a `language`,
+        such as "bash", it runs in that language's kernel, which is started on first use.
         """
-        cell = CellArguments(code, timeout, structured)
+        cell = CellArguments(code, timeout, structured, language)
         return await relay(lambda sink: self._core.start(cell, sink), on_output)
 
     async def submit(
@@ -92,13 +96,14 @@ class AsyncSession(SessionBase):
         *,
         timeout: float | None = None,
         structured: bool = False,
+        language: str | None = None,
         idempotency_key: str | None = None,
     ) -> AsyncJob:
         """Queue a cell as `run` does, and return at once. It belongs to the session.
 
         A later call with the same `idempotency_key` runs nothing, and gives the same job.
         """
-        cell = CellArguments(code, timeout, structured)
+        cell = CellArguments(code, timeout, structured, language)
         return AsyncJob(await self._core.submit_job(cell, check_idempotency_key(idempotency_key)))
 
     async def job(self, id: str) -> AsyncJob:
@@ -109,8 +114,59 @@ class AsyncSession(SessionBase):
         """The ids of the jobs that it remembers, the oldest first."""
         return list(await self._core.list_jobs())
 
+    async def exec(
+        self,
+        command: CommandLine,
+        *,
+        stdin: bytes | str | None = None,
+        cwd: Folder | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+    ) -> Result:
+        """Run a line of bash, or a list of arguments, at once and beside any running cell.
+
+        `cwd` is from /workspace, and `env` adds to the environment. At the `timeout`, or if the
+        call is cancelled, the command and all its descendants are killed, and nothing else is.
+        """
+        arguments = CommandArguments(command, stdin, cwd, env, timeout)
+        return await relay(lambda sink: self._core.execute(arguments, sink), on_output)
+
+    async def spawn(
+        self,
+        command: CommandLine,
+        *,
+        stdin: bytes | str | None = None,
+        cwd: Folder | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> AsyncProcess:
+        """Start a command as `exec` does, and return at once. It has no timeout unless given one.
+
+        With no `stdin`, its standard input stays open for `write`.
+        """
+        arguments = CommandArguments(command, stdin, cwd, env, timeout)
+        return AsyncProcess(await self._core.spawn(arguments))
+
+    async def processes(self) -> list[AsyncProcess]:
+        """What `spawn` started: all that still run, and the latest 16 that have ended."""
+        return list(map(AsyncProcess, await self._core.list_processes()))
+
+    async def context(self, language: str = "python", *, cwd: Folder | None = None) -> AsyncContext:
+        """Start a further kernel in this sandbox, with variables of its own."""
+        arguments = ContextArguments(language, cwd)
+        return AsyncContext(self._core, await self._core.create_context(arguments))
+
+    async def contexts(self) -> list[AsyncContext]:
+        """Its further kernels. One that `run` started has its language as its id."""
+        return [AsyncContext(self._core, info) for info in await self._core.list_contexts()]
+
+    async def languages(self) -> list[str]:
+        """The languages that its image has a kernel for."""
+        return await self._core.languages()
+
     async def interrupt(self) -> None:
-        """Stop the running cell, if there is one. It gets SIGINT, and is killed if it goes on."""
+        """Stop the running cell of each kernel. It gets SIGINT, and is killed if it goes on."""
         await self._core.interrupt()
 
     async def reset(self) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from ..arguments import check_language
 from ..config import LEASES, STORE, Options, check_code
 from ..decoding import decode, read_bounded
 from ..limits import Limits
@@ -21,6 +22,8 @@ from .settings import CommandSettings, takes_settings
 from .single import Inputs, check_inputs, single_session
 from .terminal import Printer
 
+_LANGUAGES = {".sh": "bash", ".js": "javascript", ".ts": "typescript", ".r": "r"}
+
 
 @takes_settings(without=[LEASES, STORE])
 def run(
@@ -31,6 +34,10 @@ def run(
     ] = None,
     code: Annotated[
         str | None, typer.Option("-c", metavar="CODE", help="Code to run, in place of a file.")
+    ] = None,
+    language: Annotated[
+        str | None,
+        typer.Option("--language", metavar="NAME", help="If not python, or the file's own."),
     ] = None,
     inputs: Inputs = None,
     output: Annotated[
@@ -44,7 +51,11 @@ def run(
         raise ValueError("Give one thing to run: a FILE, -c CODE, or - for standard input.")
     script = Path(file) if file not in (None, "-") else None
     check_inputs(inputs or [])
-    if script and script.suffix.lower() == ".ipynb":
+    suffix = script.suffix.lower() if script else ""
+    language = check_language(_LANGUAGES.get(suffix, "python") if language is None else language)
+    if script and suffix == ".ipynb":
+        if language != "python":
+            raise ValueError("A notebook runs in Python. Leave out --language.")
         from .notebook import run_notebook
 
         raise typer.Exit(run_notebook(script, inputs or [], output, as_json, settings.pool))
@@ -53,7 +64,9 @@ def run(
     check_code(code)
     if output:
         outputs.prepare(output)
-    raise typer.Exit(_run_cell(code, script, inputs or [], output, as_json, settings.pool))
+    raise typer.Exit(
+        _run_cell(code, language, script, inputs or [], output, as_json, settings.pool)
+    )
 
 
 def _read_script(script: Path | None) -> str:
@@ -66,6 +79,7 @@ def _read_script(script: Path | None) -> str:
 
 def _run_cell(
     code: str,
+    language: str,
     script: Path | None,
     inputs: list[Path],
     output: Path | None,
@@ -74,10 +88,15 @@ def _run_cell(
 ) -> int:
     printer, complete = Printer(), True
     with single_session(options, inputs, carry_files=output is not None) as session:
-        if script:
+        if script and language == "python":
             _set_script_name(session, script.name)
         before = session.files.list() if output else []
-        result = session.run(code, on_output=None if as_json else printer)
+        on_output = None if as_json else printer
+        if language == "bash":  # a script ends with `exit`, which a kernel would take for a crash
+            name = script.name if script else "bash"
+            result = session.exec(["bash", "-c", code, name], on_output=on_output)
+        else:
+            result = session.run(code, on_output=on_output, language=language)
         if as_json:
             json.dump(result.to_dict(), sys.stdout)
             print(flush=True)

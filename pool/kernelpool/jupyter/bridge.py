@@ -75,6 +75,7 @@ class Bridge:
         *,
         input_seconds: float = INPUT_SECONDS,
         managed: bool = False,
+        language: str | None = None,
     ) -> None:
         self.session = session
         self.state = "starting"
@@ -84,7 +85,7 @@ class Bridge:
         self._managed = managed
         self._id = str(uuid.uuid4())
         self._serials = itertools.count()
-        self._executor = Executor(session, input_seconds)
+        self._executor = Executor(session, input_seconds, language)
         self._queue: deque[_Request] = deque()
         self._queued_bytes = 0
         self._arrived = asyncio.Event()
@@ -93,7 +94,8 @@ class Bridge:
         self._tasks = Tasks()
         self._restart: asyncio.Task[None] | None = None
         self._worker = self._tasks.spawn(self._work())
-        session.slot.listen(self._on_background)
+        if language is None:  # what another kernel prints between cells comes with its next
+            session.slot.listen(self._on_background)
 
     def receive(self, channel: str, message: Packet, reply: Send) -> None:
         request = _parse(channel, message, reply)
@@ -184,7 +186,7 @@ class Bridge:
 
     async def _work(self) -> None:
         async with self._turn:
-            with contextlib.suppress(KernelPoolError):  # the first request will say what is wrong
+            with contextlib.suppress(KernelPoolError, ValueError):  # the first request says it
                 await self._executor.fetch_info()
             self.state = "idle"
         while True:

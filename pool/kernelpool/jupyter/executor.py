@@ -31,9 +31,12 @@ def failure(name: str, text: str, traceback: list[str] | None = None) -> Content
 
 
 class Executor:
-    def __init__(self, session: LocalSession, input_seconds: float) -> None:
+    def __init__(
+        self, session: LocalSession, input_seconds: float, language: str | None = None
+    ) -> None:
         self.count = 0
-        self.info = sanitize.kernel_info({})
+        self.info = sanitize.kernel_info({}, language)
+        self._language = language
         self._session = session
         self._settings = session.settings
         self._input_seconds = input_seconds
@@ -43,14 +46,16 @@ class Executor:
         self._pending_notice = ""  # a loss that a widget or silent cell met, for the next cell
 
     async def fetch_info(self) -> None:
-        self.info = sanitize.kernel_info(await self._ask(Message("kernel_info_request", {})) or {})
+        self.info = sanitize.kernel_info(
+            await self._ask(Message("kernel_info_request", {})) or {}, self._language
+        )
 
     async def reset(self) -> None:
         await self._session.reset()
         self.count, self._pending_notice, self._history = 0, "", InputHistory()
 
     def interrupt(self) -> None:
-        if self._cell and self._session.running is self._cell and self._session.sandbox_id:
+        if self._cell and self._cell.kernel:
             self._cell.interrupt_owed = True
             self._send_sigint()
         else:
@@ -58,7 +63,7 @@ class Executor:
 
     def _send_sigint(self) -> None:
         """As in a notebook: a cell that goes on is left to its deadline."""
-        if self._session.running and (kernel := self._session.slot.kernel):
+        if self._cell and (kernel := self._cell.kernel):
             kernel.interrupt()
 
     def halt(self) -> None:
@@ -68,7 +73,7 @@ class Executor:
     def answer(self, text: str) -> None:
         if self._cell and self._cell.asking:
             self._cell.stop_waiting()
-            if kernel := self._session.slot.kernel:
+            if kernel := self._cell.kernel:
                 kernel.send_input(text)
 
     def sanitized(self, message: Message) -> Message | None:
@@ -103,7 +108,7 @@ class Executor:
         )
 
     async def _ask(self, request: Message) -> Content | None:
-        cell = Cell(request, self._settings.control_timeout, quiet=True)
+        cell = Cell(request, self._settings.control_timeout, quiet=True, language=self._language)
         await self._session.request(cell)
         return cell.reply
 
@@ -117,6 +122,7 @@ class Executor:
         expressions = content.get("user_expressions")
         # In a sandbox exit() ends only the cell, so the wish to leave a console is read here.
         leaving = code.strip() in EXIT_COMMANDS and bool(content.get("allow_stdin"))
+        leaving &= self._language is None
         options = {
             "code": "exit()" if leaving else code,
             "silent": silent,
@@ -168,6 +174,7 @@ class Executor:
             self._session.timeout,
             on_message=on_message,
             on_timeout=settings.on_timeout,
+            language=self._language,
             header=header,
         )
         cell.allowance = self._input_seconds
@@ -187,7 +194,11 @@ class Executor:
 
     async def _align_count(self) -> None:
         """A new sandbox counts from 1, but tracebacks and `Out[n]` must match the prompts."""
-        if self.count > 1 and self._counting_in != self._session.sandbox_id:
+        if (
+            self._language is None
+            and self.count > 1
+            and self._counting_in != self._session.sandbox_id
+        ):
             code = f"__import__('IPython').get_ipython().execution_count = {self.count}"
             await self._ask(Message.execute(code, silent=True))
         self._counting_in = self._session.sandbox_id

@@ -99,26 +99,32 @@ def _payload(payload: object) -> Content | None:
     return None
 
 
-def kernel_info(content: Content) -> Content:
+def kernel_info(content: Content, language: str | None = None) -> Content:
     """Only two version numbers are the sandbox's own words."""
     told = _fields(content, {"language_info": {}, "implementation_version": ""})
-    python = one_line(_fields(told["language_info"], {"version": "3"})["version"], 20)
-    return {
+    version = one_line(_fields(told["language_info"], {"version": "3"})["version"], 20)
+    where = "in a kernelpool sandbox. Its files are in /workspace.\n"
+    info = {
         "status": "ok",
         "protocol_version": PROTOCOL,
         "implementation": "ipython",
         "implementation_version": one_line(told["implementation_version"], 20),
         "language_info": {
             "name": "python",
-            "version": python,
+            "version": version,
             "mimetype": "text/x-python",
             "file_extension": ".py",
             "codemirror_mode": {"name": "ipython", "version": 3},
             "pygments_lexer": "ipython3",
             "nbconvert_exporter": "python",
         },
-        "banner": f"Python {python} in a kernelpool sandbox. Its files are in /workspace.\n",
+        "banner": f"Python {version} {where}",
         "help_links": [],
         "debugger": False,
         "supported_features": [],
     }
+    if language:
+        about = {"name": language, "version": version, "mimetype": "text/plain"}
+        info |= {"implementation": language, "language_info": about}
+        info["banner"] = f"{language} {version} {where}"
+    return info

@@ -34,7 +34,7 @@ class Hibernator:
             for session in live
             if session.key is not None
             and session not in self.suspending
-            and not (session.expiry.calls or session.slot.is_busy)
+            and not (session.expiry.calls or session.slot.is_busy or session.processes.at_risk())
             and now - session.expiry.last_used >= LEAST_IDLE_SECONDS
             and now - self._failed.get(session, -math.inf) >= RETRY_SECONDS
         ]

@@ -19,6 +19,7 @@ from ..records import ProfileStats, Stats
 from ..relay import OutputSink
 from ..result import Result
 from ..session import Checkpoint, LocalSession
+from ..session.execution.contexts import languages_in
 from ..session.host_tools import Toolbox
 from ..session.recovery.checkpoint import state_of
 from ..spec import Spec
@@ -130,6 +131,13 @@ class LocalPool:
         await self.open()
         found = self._leases.profile(name, group)
         return await found.describe(self._leases.source(found, group).take, group)
+
+    async def languages(self, profile: str | None = None, group: Group | None = None) -> list[str]:
+        """Those that a profile's image has a kernel for."""
+        name, group = LeaseArguments(profile).profile, group or self._groups.default
+        await self.open()
+        found = self._leases.profile(name, group)
+        return languages_in(await found.inventory(self._leases.source(found, group).take))
 
     async def stats(self) -> Stats:
         if not (self._is_open and self._closing):

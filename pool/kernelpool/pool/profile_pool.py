@@ -76,6 +76,10 @@ class ProfilePool:
             await self.backend.sweep(self.spec.disk_folder)
 
     async def describe(self, take: Callable[[], Coroutine[Any, Any, Kernel]], group: Group) -> str:
+        inventory = await self.inventory(take)
+        return describe(self.settings, inventory, group.cap_timeout(self.settings.timeout))
+
+    async def inventory(self, take: Callable[[], Coroutine[Any, Any, Kernel]]) -> dict[str, Any]:
         async with self._describing:
             if not self._inventory:
                 # Not a lease, so a full pool can answer too; and not a leased kernel, whose cells
@@ -86,7 +90,7 @@ class ProfilePool:
                     self._inventory = (await kernel.ask(request, 60)).reply or {}
                 finally:
                     self.warm.retire(kernel, "described")
-        return describe(self.settings, self._inventory, group.cap_timeout(self.settings.timeout))
+        return self._inventory
 
     def stop(self) -> None:
         """Give up the warm sandboxes. The backend is closed once they have been destroyed."""

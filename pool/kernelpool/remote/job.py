@@ -25,14 +25,20 @@ class RemoteJob:
         return page["outputs"], page["done"]
 
     async def wait(self, seconds: float | None) -> Result | None:
-        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
-        while True:
-            left = max(deadline - time.monotonic(), 0)
-            job = await self._ask("GET", f"{self._route}?wait={min(left, LONGEST_WAIT):.3f}")
-            if job["done"]:
-                return result_from_dict(job["result"])
-            if left <= LONGEST_WAIT:
-                return None
+        return await poll_result(self._ask, self._route, seconds)
 
     async def cancel(self) -> None:
         await self._ask("POST", f"{self._route}/cancel")
+
+
+async def poll_result(
+    ask: Callable[[str, str], Awaitable[Any]], route: str, seconds: float | None
+) -> Result | None:
+    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+    while True:
+        left = max(deadline - time.monotonic(), 0)
+        about = await ask("GET", f"{route}?wait={min(left, LONGEST_WAIT):.3f}")
+        if about["done"]:
+            return result_from_dict(about["result"])
+        if left <= LONGEST_WAIT:
+            return None

@@ -5,7 +5,15 @@ from __future__ import annotations
 import errno
 from typing import Any
 
-from ..errors import BackendError, Closed, LimitExceeded, NoSuchJob, PoolBusy, ProfileNotAllowed
+from ..errors import (
+    BackendError,
+    Closed,
+    LimitExceeded,
+    NoSuchContext,
+    NoSuchJob,
+    PoolBusy,
+    ProfileNotAllowed,
+)
 
 _ERRNOS = {name: number for number, name in errno.errorcode.items()}
 
@@ -33,6 +41,8 @@ def error_of(cause: dict[str, Any]) -> Exception:
             return OSError(number, cause["strerror"], cause["filename"])
         case "no_such_job":
             return NoSuchJob(message)
+        case "no_such_context":
+            return NoSuchContext(message)
         case "not_found":
             return NotFound(message)
     return BackendError(message)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -11,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from ..arguments import CellArguments
+from ..arguments import CellArguments, CommandArguments, ContextArguments
 from ..errors import Closed
 from ..groups import DEFAULT_PROFILE
 from ..limits import Limits
-from ..records import Variable, record_of
+from ..records import ContextInfo, Variable, record_of
 from ..relay import OutputSink, Running
 from ..result import Result, result_from_dict
 from ..session import Checkpoint
@@ -25,6 +26,7 @@ from ..wire import IDEMPOTENCY_HEADER, LEASE_HEADER, SANDBOX_HEADER, to_segment
 from .files import RemoteWorkspace
 from .http_client import HttpClient
 from .job import RemoteJob
+from .process import RemoteProcess, command_body
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
@@ -53,13 +55,21 @@ class RemoteSession:
         self._adopt = adopt
         self._route = f"/sessions/{to_segment(about['name'])}"
         self._headers = {LEASE_HEADER: about["lease"]}
-        self._turn = asyncio.Lock()  # requests on two connections could overtake one another
+        # Requests on two connections could overtake one another. Each kernel has its own queue.
+        self._turns = collections.defaultdict[str | None, asyncio.Lock](asyncio.Lock)
+        self._turn = self._turns[None]
 
     def start(self, cell: CellArguments, sink: OutputSink | None) -> Running[Result]:
-        return Running.of(self._run(cell_body(cell), sink))
+        turn = self._turns[cell.context or cell.language]
+        return Running.of(self._run("/run", cell_body(cell), sink, turn))
 
-    async def _run(self, cell: Body, sink: OutputSink | None) -> Result:
-        async with self._turn, self._open("POST", "/run", cell, events=bool(sink)) as reply:
+    def execute(self, command: CommandArguments, sink: OutputSink | None) -> Running[Result]:
+        return Running.of(self._run("/exec", command_body(command), sink, asyncio.Lock()))
+
+    async def _run(
+        self, path: str, body: Body, sink: OutputSink | None, turn: asyncio.Lock
+    ) -> Result:
+        async with turn, self._open("POST", path, body, events=bool(sink)) as reply:
             result, about = await read_cell(self._http, reply, sink)
         self.sandbox_id = about.get("sandbox_id", self.sandbox_id)
         return result
@@ -75,6 +85,31 @@ class RemoteSession:
 
     async def list_jobs(self) -> dict[str, bool]:
         return {job["id"]: job["done"] for job in (await self._ask("GET", "/jobs"))["jobs"]}
+
+    async def spawn(self, command: CommandArguments) -> RemoteProcess:
+        about = await self._ask("POST", "/processes", body=command_body(command))
+        return RemoteProcess(about, self._ask)
+
+    async def list_processes(self) -> list[RemoteProcess]:
+        found = await self._ask("GET", "/processes")
+        return [RemoteProcess(about, self._ask) for about in found["processes"]]
+
+    async def create_context(self, arguments: ContextArguments) -> ContextInfo:
+        body = {"language": arguments.language, "cwd": arguments.cwd}
+        return record_of(ContextInfo, await self._ask("POST", "/contexts", body=body))
+
+    async def list_contexts(self) -> list[ContextInfo]:
+        found = await self._ask("GET", "/contexts")
+        return [record_of(ContextInfo, about) for about in found["contexts"]]
+
+    async def restart_context(self, id: str) -> None:
+        await self._ask("POST", f"/contexts/{to_segment(id)}/restart")
+
+    async def close_context(self, id: str) -> None:
+        await self._ask("DELETE", f"/contexts/{to_segment(id)}")
+
+    async def languages(self) -> list[str]:
+        return list((await self._ask("GET", "/languages"))["languages"])
 
     async def interrupt(self) -> None:
         await self._ask("POST", "/interrupt")
@@ -136,7 +171,9 @@ class RemoteSession:
 
 def cell_body(cell: CellArguments) -> Body:
     body: Body = {"code": cell.code, "timeout": cell.timeout}
-    return body | {"structured": True} if cell.structured else body  # older services lack the field
+    # Older services lack these fields.
+    later = {"structured": cell.structured, "language": cell.language, "context": cell.context}
+    return body | {name: value for name, value in later.items() if value}
 
 
 async def read_cell(

@@ -17,6 +17,7 @@ from ..errors import (
     KernelPoolError,
     KeyInUse,
     LimitExceeded,
+    NoSuchContext,
     NoSuchJob,
     PoolBusy,
     ProfileNotAllowed,
@@ -37,6 +38,8 @@ RETRY_SOON = {"Retry-After": "1"}
 RETRY_LATER = {"Retry-After": "5"}
 
 _FILE_STATUSES = {
+    errno.ESRCH: 404,
+    errno.EPIPE: 409,
     errno.ENOENT: 404,
     errno.EACCES: 403,
     errno.EPERM: 403,
@@ -89,6 +92,8 @@ def problem_of(error: Exception) -> Problem:
             return Problem(410, str(error), "closed", reason=error.reason)
         case NoSuchJob():
             return Problem(404, str(error), "no_such_job")
+        case NoSuchContext():
+            return Problem(404, str(error), "no_such_context")
         case KeyInUse():
             return Problem(409, str(error), "key_in_use", RETRY_LATER)
         case BackendError():

@@ -72,6 +72,13 @@ class History:
         return node
 
 
+def for_notebook(code: str, kernel: str) -> str:
+    """A command, or a further kernel's cell, as a cell that a Python notebook can hold."""
+    if kernel == "bash":
+        return f"%%bash\n{code}"
+    return "\n".join([f"# Run in {kernel}:", *(f"# {line}" for line in code.splitlines())])
+
+
 def _copy(output: Output) -> Output:
     """Enough that a caller who edits a result, say to drop its images, leaves the history alone."""
     return {name: copy.copy(value) for name, value in output.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ..errors import Closed
@@ -14,7 +14,9 @@ from .workspace.host_copy import CopyReport
 class Stopped(NamedTuple):
     """The host ended the kernel."""
 
-    reason: Literal["timeout", "interrupted", "ignored_interrupt", "no_answer", "shutdown"]
+    reason: Literal[
+        "timeout", "interrupted", "ignored_interrupt", "no_answer", "context_ended", "shutdown"
+    ]
     seconds: float = 0  # the deadline
 
 
@@ -32,6 +34,13 @@ class NotSaved(NamedTuple):
     name: str = ""  # of the one variable
 
 
+class Beside(NamedTuple):
+    """What ran beside the main kernel, which no checkpoint holds."""
+
+    kernels: tuple[str, ...] = ()
+    commands: tuple[str, ...] = ()
+
+
 class Failure(NamedTuple):
     """Why the variables could not be saved, or loaded."""
 
@@ -45,7 +54,7 @@ class Loss:
 
     cause: Death | Stopped | Ended | Closed | None = None  # None: it woke, or was restored
     # "gone_earlier": before the checkpoint was taken, which `carried` says.
-    variables: Literal["gone", "gone_earlier", "unsaved", "unloadable", "restored"] = "gone"
+    variables: Literal["gone", "gone_earlier", "unsaved", "unloadable", "restored", "kept"] = "gone"
     failure: Failure | None = None
     behind: int = 0  # the finished cells whose changes to the variables were not saved
     missing: tuple[tuple[str, str], ...] = ()  # single variables, each with the reason
@@ -63,9 +72,23 @@ class Loss:
     files_error: str = ""
     scratch: tuple[str, ...] = ()  # some of the files that cells had left in /tmp and ~
     carried: str = ""  # the notice that a checkpoint came with
+    beside: Beside = Beside()  # noqa: RUF009 - it is immutable
+    kernel: str = ""  # a further kernel's name, if the loss is of that alone
+    bystander: str = ""  # "cell" or "command": one that ended with the sandbox, beside its cause
+    told: bool = False  # by a command or a further kernel; the main kernel's cells have yet to
+
+    def still_to_tell(self) -> Loss:
+        """Once it has been `told`, only what the main kernel's next cell must know is left."""
+        if not self.told:
+            return self
+        carried = self.carried if self.variables == "gone_earlier" else ""
+        rest = Loss(None, self.variables, self.failure, self.behind, self.missing, "salvaged")
+        return replace(rest, carried=carried)
 
     @property
     def state(self) -> Fate:
+        if self.variables == "kept":
+            return "kept"
         return "restored" if self.variables == "restored" else "lost"
 
     @property
@@ -82,6 +105,7 @@ class PendingLosses(list[Loss]):
 
     def add(self, loss: Loss) -> None:
         # Cells that nobody waits for could pile these up; the first and the last say enough.
+        loss.told = False
         self[:] = [*[each for each in self if each is not loss][:1], loss]
 
 

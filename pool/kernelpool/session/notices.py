@@ -10,7 +10,7 @@ from ..kernel.exchange import max_values
 from ..kernel_image.guest.frames import MAX_PER_CELL
 from ..limits import MAX_OUTPUTS, MIB, Limits, format_size, max_files
 from ..text import count, listing, one_line
-from .losses import Ended, Failure, Loss, NotSaved, Stopped
+from .losses import Beside, Ended, Failure, Loss, NotSaved, Stopped
 from .workspace.host_copy import CopyReport
 
 # Linux's numbers, which are not every host's.
@@ -31,6 +31,7 @@ _STOPS = {
     "interrupted": "Interrupted: the cell was stopped before it finished.",
     "ignored_interrupt": "Interrupted: the cell did not stop when asked, so it was killed.",
     "shutdown": SHUTDOWN,
+    "context_ended": "Interrupted: the cell's context was restarted or closed.",
     "no_answer": "The kernel stopped answering between cells, so it was killed.",
 }
 FAILURES = {  # each follows "because"
@@ -109,23 +110,79 @@ def survived(stop: Stopped) -> str:
     return f"{what} {kept} {advice}".strip()
 
 
-def loss(facts: Loss, settings: Settings, *, in_this_cell: bool = False) -> str:
+def loss(
+    facts: Loss, settings: Settings, *, in_this_cell: bool = False, subject: str = "cell"
+) -> str:
+    if facts.kernel:
+        return _kernel_loss(facts, settings, in_this_cell)
     what, advice = _cause(facts.cause, settings)
+    if facts.bystander and not isinstance(facts.cause, Closed):
+        whose = " A cell of the main Python kernel had to be killed."
+        whose *= isinstance(facts.cause, Stopped)
+        what, advice = f"This {facts.bystander} ended with its sandbox.{whose} {what}", ""
     variables, files = _variables(facts), _files(facts)
     if not (what or files or facts.behind) and facts.variables == "restored":
         variables = ""  # nothing went wrong
     left = "; ".join(filter(None, (variables, files)))
     sentences = (
-        "Before this cell ran, the sandbox was replaced." if what and not in_this_cell else "",
+        f"Before this {subject} ran, the sandbox was replaced."
+        if what and not in_this_cell
+        else "",
         what,
         left and f"{left}.",
         _missing(facts.missing),
         facts.carried,
         left_behind(facts.report) if facts.report else "",
         _scratch(facts.scratch),
+        *_beside(facts.beside),
         advice if in_this_cell else "",
     )
     return " ".join(filter(None, sentences))
+
+
+def _beside(lost: Beside) -> list[str]:
+    kernels, commands = listing(list(lost.kernels)), listing([f"`{c}`" for c in lost.commands])
+    return [
+        kernels and f"The variables of these other kernels are gone: {kernels}.",
+        commands and f"These background commands no longer run: {commands}.",
+    ]
+
+
+def _kernel_loss(facts: Loss, settings: Settings, in_this_cell: bool) -> str:
+    cause, name = facts.cause, f"the {facts.kernel} kernel"
+    if cause is None:
+        return f"The variables of {name} did not outlast its earlier sandbox."
+    what, advice = _cause(cause, settings)
+    if isinstance(cause, Death) and cause.cause == "oom":
+        what = f"{_sandbox_full(settings.limits)}, so {name} was killed."
+    elif isinstance(cause, Death) and cause.cause == "exit":
+        status = cause.status or 0
+        how = f"was killed by {_signal(-status)}" if status < 0 else f"exited with code {status}"
+        what, advice = f"Crashed: {name} {how}.", ""
+        if facts.kernel.startswith("bash") and status >= 0:
+            advice = "`exit` and `set -e` end the shell; use them in a subshell, inside ( )."
+    elif isinstance(cause, Death):
+        what = f"Crashed: {name} closed or wrote over its connection to the pool."
+    left = f"The variables of {name} are gone; the files and the other kernels were kept."
+    if in_this_cell:
+        return f"{what} {left} {advice}".strip()
+    return f"Before this cell ran, its kernel was replaced. {what} {left}"
+
+
+def _sandbox_full(limits: Limits) -> str:
+    return f"Out of memory: the sandbox went over the {format_size(limits.memory)} limit"
+
+
+def command_stopped(why: str, seconds: float | None, limits: Limits) -> str:
+    """For a command that was killed in a sandbox that goes on."""
+    what = {
+        "oom": f"{_sandbox_full(limits)}, so the command was killed.",
+        "timeout": f"Timeout: the command was killed at its {seconds or 0:g} s limit, with all "
+        "that it had started.",
+        "killed": "Interrupted: the command was killed, with all that it had started.",
+        "pool_closed": SHUTDOWN,
+    }[why]
+    return f"{what} Variables and files were kept."
 
 
 def _cause(cause: object, settings: Settings) -> tuple[str, str]:
@@ -264,6 +321,7 @@ def _variables(facts: Loss) -> str:
     return {
         "gone": gone,
         "gone_earlier": "",
+        "kept": "",
         "unsaved": f"{gone}: they could not be saved, because {why}",
         "unloadable": f"{gone}: they could not be restored, because {why}",
         "restored": f"Variables were restored as they were {when}",
@@ -306,13 +364,17 @@ def left_behind(report: CopyReport) -> str:
     return " ".join(told)
 
 
+def text_cut(limit: int, part: str = "middle") -> str:
+    return (
+        f"The text was over the {format_size(limit)} limit, so its {part} was cut. "
+        "Print less, or write to a file."
+    )
+
+
 def truncation(exchange: Exchange, limits: Limits) -> list[str]:
     notices = []
     if exchange.cut:
-        notices.append(
-            f"The text was over the {format_size(limits.output)} limit, so its middle was cut. "
-            "Print less, or write to a file."
-        )
+        notices.append(text_cut(limits.output))
     if exchange.dropped:
         caps = {
             "output": f"{format_size(limits.output)} of text",

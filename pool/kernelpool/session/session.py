@@ -11,25 +11,28 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
-from ..arguments import CellArguments, LeaseArguments
+from ..arguments import CellArguments, CommandArguments, ContextArguments, LeaseArguments
 from ..config import Settings
 from ..errors import Closed, LimitExceeded, StoreError, check_process, pool_closed
 from ..groups import DEFAULT_PROFILE, Group
 from ..kernel import Kernel, Message
 from ..kernel.transfer import Transfer
-from ..records import Variable
+from ..records import ContextInfo, Variable
 from ..relay import OutputSink, Running, Start
 from ..result import Result
 from ..tasks import Tasks, check_loop, log
 from . import notices
 from .execution import inspection
 from .execution.cell import Cell
+from .execution.contexts import Contexts
+from .execution.process import LocalProcess
+from .execution.processes import Processes
 from .execution.queue import RequestQueue
 from .expiry import Expiry
-from .history import History
+from .history import History, for_notebook
 from .jobs import Jobs, LocalJob
 from .lifecycle import Lifecycle, State, Trigger
-from .losses import Ended, Loss
+from .losses import Beside, Ended, Loss
 from .recovery.autosave import Autosave
 from .recovery.capture import Capture, Purpose
 from .recovery.carryover import SandboxSource
@@ -112,6 +115,9 @@ class LocalSession:
             self.slot, self._queue, self._capture, self._saving, write, settings, tasks
         )
         self.slot.on_salvage = self._autosave.changed
+        self.processes = Processes(self, tasks)
+        self.contexts = Contexts(self.slot, settings, tasks)
+        self.slot.beside = lambda: Beside(self.contexts.at_risk(), self.processes.at_risk())
         self._history = History()
         self._jobs = Jobs(tasks, self.expiry.held, self._store)
         self._resuming: asyncio.Task[None] | None = None
@@ -169,9 +175,11 @@ class LocalSession:
 
     def cell(self, arguments: CellArguments) -> Cell:
         return Cell(
-            Message.execute(arguments.code, structured=arguments.structured),
+            Message.execute(arguments.code, structured=arguments.structured, env=arguments.env),
             self.timeout if arguments.timeout is None else arguments.timeout,
-            on_timeout=self.settings.on_timeout,
+            on_timeout=arguments.on_timeout or self.settings.on_timeout,
+            language=arguments.language,
+            context=arguments.context,
         )
 
     def start(self, cell: CellArguments, sink: OutputSink | None) -> Running[Result]:
@@ -181,11 +189,13 @@ class LocalSession:
         """The one way to a kernel: every request has its turn, deadline, caps and replacement."""
         self.check_open()
         cell.on_output = sink
-        task = self._tasks.spawn(self._perform(cell), awaited=True)
+        perform = self._perform_beside if cell.language or cell.context else self._perform
+        task = self._tasks.spawn(perform(cell), awaited=True)
 
         def abandon() -> None:
             cell.abandon(self.slot)
-            if self._queue.current is not cell:  # it need not wait for its turn to do nothing
+            # It need not wait for its turn to do nothing.
+            if cell not in (self._queue.current, *self.contexts.running):
                 task.cancel()
 
         return Running(task, abandon)
@@ -210,9 +220,28 @@ class LocalSession:
         self.slot.replace_ahead()
         return result
 
+    async def _perform_beside(self, cell: Cell) -> Result:
+        with self.in_use():
+            await self.resume(cell)
+            if self.lifecycle.asleep:  # it was halted as the session woke
+                return await cell.run(self.slot, self.settings)
+            result = await self.contexts.run(cell)
+            if cell.is_code:
+                code = str(cell.request.content.get("code"))
+                kernel = cell.language or f"context {cell.context}"
+                self._record(for_notebook(code, kernel), result, cell.output_size)
+            return result
+
+    def _record(self, code: str, result: Result, output_size: int) -> None:
+        """For what has run beside the main kernel."""
+        if not self.lifecycle.asleep:
+            self._history.add(code, result, output_size)
+            self._owner.cell_ended(self, result)
+            self._autosave.changed()
+
     async def interrupt(self) -> None:
         with self.in_use():
-            for cell in filter(None, (self.running, *self._waking_cells)):
+            for cell in filter(None, (self.running, *self.contexts.running, *self._waking_cells)):
                 cell.halt()
 
     async def kernel(self) -> Kernel:
@@ -233,6 +262,58 @@ class LocalSession:
                 return History(stored.state.history).notebook()
             await self.resume()
             return self._history.notebook()
+
+    # Commands
+
+    def execute(self, command: CommandArguments, sink: OutputSink | None) -> Running[Result]:
+        self.check_open()
+        return self.processes.execute(command, sink)
+
+    async def spawn(self, command: CommandArguments) -> LocalProcess:
+        return await self.processes.start(command, background=True)
+
+    async def list_processes(self) -> list[LocalProcess]:
+        with self.in_use():
+            return self.processes.list()
+
+    def command_progressed(self, process: LocalProcess) -> None:
+        if result := process.result:
+            size = 2 * (len(result.stdout) + len(result.stderr))
+            where = "the background" if process.background else "bash"
+            self._record(for_notebook(process.command, where), result, size)
+        else:
+            self._autosave.changed()
+
+    # Further kernels
+
+    async def create_context(self, arguments: ContextArguments) -> ContextInfo:
+        async with self._changing_contexts():
+            return await self.contexts.create(arguments)
+
+    async def restart_context(self, id: str) -> None:
+        async with self._changing_contexts():
+            await self.contexts.get(id).restart()
+
+    async def close_context(self, id: str) -> None:
+        async with self._changing_contexts():
+            await self.contexts.close(id)
+
+    async def list_contexts(self) -> list[ContextInfo]:
+        with self.in_use():
+            await self.resume()
+            return self.contexts.list()
+
+    async def languages(self) -> list[str]:
+        with self.in_use():
+            await self.resume()
+            return await self.contexts.languages()
+
+    @contextlib.asynccontextmanager
+    async def _changing_contexts(self) -> AsyncIterator[None]:
+        with self.in_use():
+            await self.resume()
+            yield
+            self._autosave.changed()
 
     # Jobs
 
@@ -284,6 +365,7 @@ class LocalSession:
 
     async def _wipe(self) -> None:
         async with self._saving:
+            self.contexts.forget_variables()
             if self._store:
                 await self._store.save(self._base_state(), or_clear=True)
             self.lifecycle.check_open()
@@ -326,6 +408,7 @@ class LocalSession:
     def _inherit(self, state: SavedState) -> None:
         self._history = History(state.history)
         self.slot.inherit(state)
+        self.contexts.inherit(state.contexts)
 
     def _base_state(self) -> SavedState:
         history, born = list(self._history.cells), self.expiry.born
@@ -335,6 +418,7 @@ class LocalSession:
             born=born,
             new=self.slot.is_new,
             arguments=self.arguments,
+            contexts=self.contexts.saved(),
         )
 
     # The lifecycle
@@ -361,6 +445,7 @@ class LocalSession:
 
     def _begin_empty(self, ended: str | None) -> None:
         self.slot.is_new = True
+        self.contexts.inherit(())
         if ended:
             self.slot.losses.add(Loss(Ended(ended)))
 
@@ -454,9 +539,10 @@ class LocalSession:
         """Interrupt the running cell, and refuse every call from now on: the pool is closing."""
         self.slot.draining = True
         self.slot.cancel_replacement()
-        if self.running:
-            self.running.shutting_down = True
-            self.running.halt()
+        self.processes.halt_all()
+        for cell in filter(None, (self.running, *self.contexts.running)):
+            cell.shutting_down = True
+            cell.halt()
 
     async def close(self) -> None:
         """If its stored state cannot be deleted this raises, and the session goes on."""

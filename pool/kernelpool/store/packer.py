@@ -150,7 +150,8 @@ class Packer:
             "files": [ref for run in self._runs.values() for ref in run.rows],
             "history": self._pack(history, known, self._seen),
         }
-        about = {name: getattr(state, name) for name in ("image", "notice", "lost", "born", "new")}
+        names = ("image", "notice", "lost", "born", "new", "contexts")
+        about = {name: getattr(state, name) for name in names}
         return Manifest(key, lease, about | {"arguments": state.arguments.given()}, streams)
 
     def _pack_files(self, files: CopiedFiles) -> None:

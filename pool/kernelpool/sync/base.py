@@ -104,8 +104,9 @@ class PoolBase:
         timeout: float | None = None,
         on_output: OnOutput | None = None,
         structured: bool = False,
+        language: str | None = None,
     ) -> Result:
-        cell = CellArguments(code, timeout, structured)
+        cell = CellArguments(code, timeout, structured, language)
         return self._portal.relay(lambda sink: Running.of(self._core.run(cell, sink)), on_output)
 
     def describe(self, *, profile: str | None = None) -> str:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from ..api.job import AsyncJob
 from ..api.protocols import SessionCore
 from ..api.session import AsyncSession, SessionBase
-from ..arguments import CellArguments
+from ..arguments import CellArguments, CommandArguments, CommandLine, ContextArguments, Folder
 from ..config import HostPath, check_idempotency_key, check_key
 from ..errors import Closed
 from ..records import FileInfo, Variable
@@ -18,8 +18,10 @@ from ..relay import OnOutput
 from ..result import Result
 from ..session import Checkpoint, LocalSession
 from ..session.workspace.files import AsyncFiles
+from .context import Context
 from .job import Job
 from .portal import Portal, documented_as
+from .process import Process
 
 if TYPE_CHECKING:
     from nbformat import NotebookNode
@@ -87,14 +89,16 @@ class Session(SessionBase):
         timeout: float | None = None,
         on_output: OnOutput | None = None,
         structured: bool = False,
+        language: str | None = None,
     ) -> Result:
         """Run a cell, after the ones before it. A cell that fails gives a Result too.
 
         `timeout` is in seconds, and replaces the pool's. `on_output` gets each output as it comes,
         on this thread. Ctrl-C interrupts the cell. With `structured`, the result has the displayed
-        tables and charts as data.
+        tables and charts as data. With a `language`, such as "bash", it runs in that language's
+        kernel, which is started on first use.
         """
-        cell = CellArguments(code, timeout, structured)
+        cell = CellArguments(code, timeout, structured, language)
         return self._portal.relay(lambda sink: self._core.start(cell, sink), on_output)
 
     def submit(
@@ -103,9 +107,13 @@ class Session(SessionBase):
         *,
         timeout: float | None = None,
         structured: bool = False,
+        language: str | None = None,
         idempotency_key: str | None = None,
     ) -> Job:
-        cell, key = CellArguments(code, timeout, structured), check_idempotency_key(idempotency_key)
+        cell, key = (
+            CellArguments(code, timeout, structured, language),
+            check_idempotency_key(idempotency_key),
+        )
         core = self._portal.call(lambda: self._core.submit_job(cell, key))
         return Job(AsyncJob(core), self._portal, self)
 
@@ -115,6 +123,47 @@ class Session(SessionBase):
 
     def jobs(self) -> list[str]:
         return list(self._portal.call(self._core.list_jobs))
+
+    def exec(
+        self,
+        command: CommandLine,
+        *,
+        stdin: bytes | str | None = None,
+        cwd: Folder | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+    ) -> Result:
+        arguments = CommandArguments(command, stdin, cwd, env, timeout)
+        return self._portal.relay(lambda sink: self._core.execute(arguments, sink), on_output)
+
+    def spawn(
+        self,
+        command: CommandLine,
+        *,
+        stdin: bytes | str | None = None,
+        cwd: Folder | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> Process:
+        arguments = CommandArguments(command, stdin, cwd, env, timeout)
+        return Process(self._portal.call(lambda: self._core.spawn(arguments)), self._portal, self)
+
+    def processes(self) -> list[Process]:
+        cores = self._portal.call(self._core.list_processes)
+        return [Process(core, self._portal, self) for core in cores]
+
+    def context(self, language: str = "python", *, cwd: Folder | None = None) -> Context:
+        arguments = ContextArguments(language, cwd)
+        info = self._portal.call(lambda: self._core.create_context(arguments))
+        return Context(self._core, info, self._portal, self)
+
+    def contexts(self) -> list[Context]:
+        infos = self._portal.call(self._core.list_contexts)
+        return [Context(self._core, info, self._portal, self) for info in infos]
+
+    def languages(self) -> list[str]:
+        return self._portal.call(self._core.languages)
 
     def interrupt(self) -> None:
         self._portal.call(self._core.interrupt)

@@ -9,6 +9,8 @@ from fastapi import Request, Response, WebSocket
 from pydantic import BaseModel
 from starlette.requests import HTTPConnection
 
+from ...tasks import Tasks, settled
+from ...text import listing
 from ..frontend import Frontend, new_api, tenant_of, while_connected
 from ..parsing import parse
 from ..problems import Json, Problem
@@ -17,18 +19,19 @@ from ..service import Service
 from .channels import serve_channels
 from .kernels import NAME, GatewayKernel
 
-SPEC = {
-    "name": NAME,
-    "spec": {
+LANGUAGES_SECONDS = 10.0
+
+
+def _spec(name: str) -> dict[str, Any]:
+    spec = {
         "argv": [],
         "env": {},
-        "display_name": "Python 3 (kernelpool)",
-        "language": "python",
+        "display_name": f"{'Python 3' if name == NAME else name.capitalize()} (kernelpool)",
+        "language": "python" if name == NAME else name,
         "interrupt_mode": "message",
         "metadata": {"debugger": False},
-    },
-    "resources": {},
-}
+    }
+    return {"name": name, "spec": spec, "resources": {}}
 
 
 class NewKernel(BaseModel):
@@ -37,6 +40,7 @@ class NewKernel(BaseModel):
 
 def frontend(service: Service) -> Frontend:
     api, kernels = new_api(_render), Registry[GatewayKernel]()
+    tasks = Tasks()
 
     def find(connection: HTTPConnection, id: str) -> GatewayKernel:
         if kernel := kernels.get(tenant_of(connection).id, id):
@@ -44,18 +48,30 @@ def frontend(service: Service) -> Frontend:
         advice = "It may have been idle too long; start another."
         raise Problem(404, f"There is no kernel {id!r:.60}. {advice}")
 
+    async def names() -> list[str]:
+        """Python's alone while the image is being built, or the engine is down."""
+        asking = tasks.spawn(service.pool.languages(), awaited=True)
+        answered = await settled(asking, LANGUAGES_SECONDS) and not asking.exception()
+        return [NAME, *(name for name in (asking.result() if answered else ()) if name != "python")]
+
+    async def known(name: str) -> str:
+        if name in (NAME, "python"):
+            return NAME
+        if name not in (there := await names()):
+            raise Problem(404, f"There is no kernel spec {name!r:.60}, only {listing(there, 20)}.")
+        return name
+
     @api.get("/api")
     async def about() -> Any:
         return {"version": version("kernelpool")}
 
     @api.get("/api/kernelspecs")
     async def list_specs() -> Any:
-        return {"default": NAME, "kernelspecs": {NAME: SPEC}}
+        return {"default": NAME, "kernelspecs": {name: _spec(name) for name in await names()}}
 
     @api.get("/api/kernelspecs/{name}")
     async def get_spec(name: str) -> Any:
-        _check_name(name)
-        return SPEC
+        return _spec(await known(name))
 
     @api.get("/api/kernels")
     async def list_kernels(request: Request) -> Any:
@@ -63,9 +79,10 @@ def frontend(service: Service) -> Frontend:
 
     @api.post("/api/kernels")
     async def start(request: Request) -> Response:
-        _check_name(parse(NewKernel, await request.body()).name or NAME)
+        name = await known(parse(NewKernel, await request.body()).name or NAME)
         tenant = tenant_of(request)
-        kernel = GatewayKernel(tenant, session := await while_connected(request, tenant.lease()))
+        session = await while_connected(request, tenant.lease())
+        kernel = GatewayKernel(tenant, session, name)
         kernels.add(tenant.id, kernel.id, session, kernel)
         return Json(kernel.model(), 201, {"Location": f"/api/kernels/{kernel.id}"})
 
@@ -92,11 +109,6 @@ def frontend(service: Service) -> Frontend:
         await serve_channels(websocket, find(websocket, id))
 
     return Frontend(app=api, paths=("/api",), token_query="token", render=_render)
-
-
-def _check_name(name: str) -> None:
-    if name not in (NAME, "python"):
-        raise Problem(404, f"There is no kernel spec {name!r:.60}. The only one is {NAME!r}.")
 
 
 def _render(problem: Problem) -> Response:

@@ -19,13 +19,14 @@ TEXT_PER_FRAME = 160_000
 
 
 class GatewayKernel:
-    def __init__(self, tenant: Tenant, session: LocalSession) -> None:
+    def __init__(self, tenant: Tenant, session: LocalSession, name: str) -> None:
+        self.name = name
         self.id = str(uuid.uuid4())
         self.tenant = tenant
         self.outboxes: set[Outbox] = set()
         self.lines = WholeLines()
         self._serials = itertools.count()
-        self.bridge = Bridge(session, self._publish)
+        self.bridge = Bridge(session, self._publish, language=None if name == NAME else name)
         session.on_close.append(self.bridge.close_soon)
 
     def _publish(self, packet: Packet) -> None:
@@ -51,7 +52,7 @@ class GatewayKernel:
     def model(self) -> dict[str, Any]:
         return {
             "id": self.id,
-            "name": NAME,
+            "name": self.name,
             "last_activity": self.bridge.last_activity.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             "execution_state": self.bridge.state,
             "connections": len(self.outboxes),

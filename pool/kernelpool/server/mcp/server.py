@@ -20,7 +20,7 @@ from ...tasks import Tasks, settled
 from ...text import encodable
 from ..parsing import parse
 from .progress import Progress
-from .tools import TOOLS, RunPython, reply
+from .tools import TOOLS, RunPython, RunShell, reply
 
 Context = ServerRequestContext[Any, Any]
 Conversation = Callable[[], Awaitable[LocalSession]]
@@ -53,7 +53,7 @@ def new_server(
             tools=[
                 tool.declare(name, sandbox, reaches_out)
                 if tool is RunPython
-                else tool.declare(name)
+                else tool.declare(name, open_world=reaches_out and tool is RunShell)
                 for name, tool in TOOLS.items()
             ]
         )

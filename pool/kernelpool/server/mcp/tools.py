@@ -1,4 +1,4 @@
-"""The five tools. A class's docstring and fields are what the model reads."""
+"""The tools. A class's docstring and fields are what the model reads."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Annotated, ClassVar, Literal
 from mcp import types
 from pydantic import BaseModel, ConfigDict, Field
 
-from ...arguments import CellArguments
+from ...arguments import CellArguments, CommandArguments
 from ...errors import LimitExceeded
 from ...kernel.paths import workspace_path
 from ...limits import KIB, format_size
@@ -64,17 +64,27 @@ class Tool(BaseModel):
         raise NotImplementedError
 
 
+def _checked(timeout: float | None, session: LocalSession) -> float | None:
+    longest = session.group.max_timeout or max(MAX_TIMEOUT, session.settings.timeout)
+    if (timeout or 0) > longest:
+        raise LimitExceeded(f"timeout is in seconds, and may be at most {longest:g}.")
+    return timeout
+
+
 class RunPython(Tool):
     code: str = Field(description="Python. IPython's !commands and %magics work too.")
     timeout: float | None = Field(
         None, gt=0, description="Seconds, for a cell that needs longer than the usual limit."
     )
+    language: str | None = Field(
+        None,
+        description="Leave it out for Python. Another, such as bash or javascript, has a kernel "
+        "with its own variables and the same files. If there is none, the error lists the others.",
+    )
 
     async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
-        longest = session.group.max_timeout or max(MAX_TIMEOUT, session.settings.timeout)
-        if (self.timeout or 0) > longest:
-            raise LimitExceeded(f"timeout is in seconds, and may be at most {longest:g}.")
-        result = await session.request(session.cell(CellArguments(self.code, self.timeout)), sink)
+        cell = CellArguments(self.code, _checked(self.timeout, session), language=self.language)
+        result = await session.start(cell, sink).result()
         text = await render(Result.to_text, result)
         first = [image.data for image in result.images[:MAX_IMAGES]]
         shown, reasons = await images.fit_all(session, first, MAX_BINARY - len(json.dumps(text)))
@@ -82,6 +92,25 @@ class RunPython(Tool):
         for reason, times in Counter(reasons).items():
             text += f"\n[{count(times, 'image')} not shown: {reason}.]"
         return reply(text, *shown, failed=not result.ok)
+
+
+class RunShell(Tool):
+    """Run a bash command in the sandbox of run_python, with the same files and limits. Each call
+    is a new shell with no input, so `cd` and `export` do not last. At the timeout the command is
+    killed, and Python's variables are kept. To leave a server running, end the line with `&` and
+    redirect its output to a file."""
+
+    command: str
+    cwd: Path = "."
+    timeout: float | None = Field(
+        None, gt=0, description="Seconds, for a command that needs longer than the usual limit."
+    )
+
+    async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
+        timeout = _checked(self.timeout, session)
+        command = CommandArguments(self.command, cwd=self.cwd, timeout=timeout)
+        result = await session.execute(command, sink).result()
+        return reply(await render(Result.to_text, result), failed=not result.ok)
 
 
 class ReadFile(Tool):
@@ -169,4 +198,5 @@ TOOLS: dict[str, type[Tool]] = {
     "write_file": WriteFile,
     "list_files": ListFiles,
     "reset": Reset,
+    "run_shell": RunShell,
 }

@@ -1,29 +1,24 @@
 """Running cells."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from ...arguments import CellArguments
-from ...relay import OutputSink, Running, relay
+from ...relay import OutputSink, Running
 from ...result import Result
-from ...session import LocalSession
-from ...session.execution.cell import Cell as Execution
 from ..frontend import tenant_of, while_connected
 from ..problems import Json
 from ..results import render
-from . import schemas
-from .lookup import describe, find
-from .replies import IdempotencyKey, reply_with_job, result_body
+from .lookup import find
+from .replies import RESULT, IdempotencyKey, reply_with_job, result_body, stream
 from .schemas import Cell, Key
-from .streams import Emit, Events, wants_events
+from .streams import Events, wants_events
 
 router = APIRouter(tags=["cells"])
 
-_RESULT = schemas.reply_of(
-    schemas.Result, "each `output`, then `session` and `result`, or `error`."
-)
 
-
-@router.post("/sessions/{key}/run", responses=_RESULT)
+@router.post("/sessions/{key}/run", responses=RESULT)
 async def run(
     request: Request, key: Key, cell: Cell, idempotency_key: IdempotencyKey = None
 ) -> Response:
@@ -41,12 +36,14 @@ async def run(
             return Json(await render(result_body, await session.request(execution)))
         with session.in_use():
             await session.resume(execution)  # a full pool is a 429, and not an event
-        return Events(lambda emit: _stream(request, session, execution, emit))
+        return Events(
+            lambda emit: stream(request, session, partial(session.submit, execution), emit)
+        )
 
     return await while_connected(request, work())
 
 
-@router.post("/run", responses=_RESULT)
+@router.post("/run", responses=RESULT)
 async def run_once(
     request: Request, cell: Cell, idempotency_key: IdempotencyKey = None
 ) -> Response:
@@ -58,7 +55,10 @@ async def run_once(
     session = await while_connected(request, tenant_of(request).lease_for_one())
     execution = session.cell(arguments)
     if wants_events(request):
-        return Events(lambda emit: _stream(request, session, execution, emit), session.end)
+        return Events(
+            lambda emit: stream(request, session, partial(session.submit, execution), emit),
+            session.end,
+        )
     try:
         result = await while_connected(request, session.request(execution))
         return Json(await render(result_body, result))
@@ -85,9 +85,3 @@ async def _run_once_as_job(request: Request, arguments: CellArguments, key: str)
 async def interrupt(request: Request, key: Key) -> None:
     """Stop the running cell, if there is one."""
     await (await find(request, key)).interrupt()
-
-
-async def _stream(request: Request, session: LocalSession, cell: Execution, emit: Emit) -> None:
-    result = await relay(lambda sink: session.submit(cell, sink), lambda item: emit("output", item))
-    await emit("session", describe(request, session))
-    await emit("result", await render(result_body, result))

@@ -6,20 +6,19 @@ from fastapi import APIRouter, Path, Query, Request, Response
 
 from ...arguments import CellArguments
 from ...session.jobs import LocalJob
-from ...wire import LONGEST_WAIT, from_segment
+from ...wire import from_segment
 from ..frontend import tenant_of, while_connected
 from ..problems import Json
 from ..results import render
 from . import schemas
 from .lookup import find
-from .replies import IdempotencyKey, follow, result_body
+from .replies import IdempotencyKey, Wait, follow, result_body
 from .schemas import Cell, Key
 from .streams import Events, wants_events
 
 router = APIRouter(prefix="/sessions/{key}/jobs", tags=["jobs"])
 
 JobId = Annotated[str, Path(description="The `id` that submitting it gave.")]
-Wait = Annotated[float, Query(ge=0, le=LONGEST_WAIT, description="Seconds to wait for news.")]
 
 
 @router.post("", status_code=202, responses={202: {"model": schemas.JobRow}})

@@ -2,15 +2,23 @@
 
 from typing import Annotated, Any
 
-from fastapi import Header, Request, Response
+from fastapi import Header, Query, Request, Response
 
 from ...api.job import AsyncJob
+from ...relay import Start, relay
 from ...result import Result
+from ...session import LocalSession
 from ...session.jobs import LocalJob
+from ...wire import LONGEST_WAIT
 from ..problems import Json
 from ..results import render
+from . import schemas
+from .lookup import describe
 from .streams import Emit, Events, wants_events
 
+RESULT = schemas.reply_of(schemas.Result, "each `output`, then `session` and `result`, or `error`.")
+
+Wait = Annotated[float, Query(ge=0, le=LONGEST_WAIT, description="Seconds to wait for news.")]
 IdempotencyKey = Annotated[
     str | None,
     Header(
@@ -21,6 +29,12 @@ IdempotencyKey = Annotated[
 
 def result_body(result: Result) -> dict[str, Any]:
     return result.to_dict() | {"text": result.to_text()}
+
+
+async def stream(request: Request, session: LocalSession, start: Start[Result], emit: Emit) -> None:
+    result = await relay(start, lambda item: emit("output", item))
+    await emit("session", describe(request, session))
+    await emit("result", await render(result_body, result))
 
 
 async def follow(job: LocalJob, since: int, emit: Emit) -> None:

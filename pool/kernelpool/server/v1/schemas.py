@@ -20,19 +20,25 @@ Key = Annotated[
 FilePath = Annotated[str, Path(description="From /workspace.", examples=["sales.csv"])]
 
 
-class _Request(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Cell(_Request):
-    code: str = Field(description="Python, at most 4 MiB.", examples=["1 + 1"])
+class Cell(Body):
+    code: str = Field(description="At most 4 MiB.", examples=["1 + 1"])
     timeout: float | None = Field(
         None, ge=0.001, allow_inf_nan=False, description="Seconds; the pool's own if left out."
     )
     structured: bool = Field(False, description="Fill the result's `tables` and `charts`.")
+    language: str | None = Field(
+        None, description="Run it in this language's kernel.", examples=["python"]
+    )
+    context: str | None = Field(
+        None, description="Or in the context with this id.", examples=[None]
+    )
 
 
-class NewSession(_Request):
+class NewSession(Body):
     key: str | None = Field(None, description="Printable text of 1 to 256 characters.")
 
 

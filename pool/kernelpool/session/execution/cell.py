@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ...config import Settings
-from ...errors import Closed, KernelPoolError
-from ...kernel import Death, Exchange, Kernel, Message
+from ...errors import Closed
+from ...kernel import Death, Exchange, Message
+from ...kernel.channel import Channel
 from ...kernel.disk import DiskFull, fullness
 from ...result import Output, Result, Status
 from ...tasks import resolve, settled
@@ -19,6 +19,9 @@ from .. import notices
 from ..losses import Loss, NotSaved, Stopped, worst
 from ..recovery.replacement import SandboxSlot
 from . import hints
+
+if TYPE_CHECKING:
+    from .contexts import LocalContext
 
 GRACE_SECONDS = 2.0
 _KILLED_BY_SIGINT = ("exit", -2)
@@ -32,6 +35,7 @@ class Cell:
 
     `on_message` gets each of the kernel's messages but `status`; the reply is left in `reply`.
     A `quiet` request is the pool's own: it takes no output or notice that is due to a cell.
+    With a `language` or the id of a `context`, it is for a further kernel.
     """
 
     def __init__(
@@ -42,6 +46,8 @@ class Cell:
         on_message: Callable[[Message], None] | None = None,
         on_timeout: Literal["replace", "interrupt"] = "interrupt",
         quiet: bool = False,
+        language: str | None = None,
+        context: str | None = None,
         **flags: Any,
     ) -> None:
         self.request = request
@@ -49,6 +55,8 @@ class Cell:
         self.halted: Halt | None = None
         self.shutting_down = False  # the reason for an interrupt
         self.quiet = quiet
+        self.kernel: Channel | None = None  # once it has been sent to one
+        self.language, self.context = language, context
         self.on_output: Callable[[Output], None] | None = None
         self.output_size = 0
         self._flags = flags | ({"quiet": True} if quiet else {"echo": True} if on_message else {})
@@ -60,6 +68,7 @@ class Cell:
         self._abandoned = False
         self._reported: list[Loss] = []
         self._notes: list[NotSaved] = []
+        self._further: LocalContext | None = None
         self._is_first = False
         self._refusals: list[str] = []
         self._disk_full: DiskFull | None = None
@@ -87,28 +96,31 @@ class Cell:
     def abandon(self, slot: SandboxSlot) -> None:
         """Nobody will read the result, so what it would have reported goes to the next."""
         self._abandoned = True
-        slot.losses[:0], self._reported = self._reported, []
+        (self._further or slot).losses[:0], self._reported = self._reported, []
         slot.notes[:0], self._notes = self._notes, []
         slot.is_new, self._is_first = slot.is_new or self._is_first, False
         self.halt()
 
-    async def run(self, slot: SandboxSlot, settings: Settings) -> Result:
+    async def run(
+        self, slot: SandboxSlot, settings: Settings, further: LocalContext | None = None
+    ) -> Result:
+        self._further, owner = further, further or slot  # of its kernel
         for last_try in (False, True):
-            if not (self.halted or slot.is_live):
-                await self.wait_for(slot.replacement())
+            if not (self.halted or owner.is_live):
+                await self.wait_for(owner.replacement())
             if self.halted:
                 slot.lifecycle.check_open()
                 return Result(status="interrupted", exit_code=130, notice=notices.NOT_STARTED)
-            kernel = await slot.live()
-            earlier = len(slot.losses)
+            kernel = await owner.live()
+            earlier = len(owner.losses)
             exchange = Exchange(settings.limits, self.on_output, self._on_message)
             started = time.monotonic()
             await self._wait_for_reply(kernel, exchange, slot)
             self.reply = exchange.reply
             if self.reply is not None:
                 break
-            if slot.kernel is kernel:
-                await settled(slot.salvage(), None)
+            if owner.kernel is kernel:
+                await settled(owner.salvage(), None)
             # It was dead already when the request came, so nothing ran and nothing runs twice.
             if last_try or self.halted or not kernel.died.result().idle:
                 break
@@ -117,24 +129,23 @@ class Cell:
             self._refusals = list(kernel.refusals)
             kernel.refusals.clear()
         death = kernel.died.result() if self.reply is None else None
-        if kernel.volume and self.is_code and not death:
-            self._disk_full = await fullness(kernel, settings.control_timeout)
-        if death and slot.recovery.variables:
-            # The result may say "restored" only once it is so. If this fails, the next call tries.
-            with contextlib.suppress(KernelPoolError):
-                await slot.live()
-        death = death and self._attribute_to_halt(death, exchange, slot)
+        if (main := slot.kernel) and main.volume and self.is_code and not death:
+            self._disk_full = await fullness(main, settings.control_timeout)
+        if death and not further:
+            await slot.finish_restore()
+        death = death and self._attribute_to_halt(death, exchange, owner.losses)
         return self._result(exchange, death, slot, earlier, settings, seconds)
 
-    async def _wait_for_reply(self, kernel: Kernel, exchange: Exchange, slot: SandboxSlot) -> None:
+    async def _wait_for_reply(self, kernel: Channel, exchange: Exchange, slot: SandboxSlot) -> None:
         """Wait until the kernel has replied, or is dead."""
         loop = asyncio.get_running_loop()
         self._ended, self._wake = False, loop.create_future()
-        request, tools = self.request, slot.tools.toolbox.specs
-        if self.is_code and tools != slot.bound_tools:
+        request, tools, owner = self.request, slot.tools.toolbox.specs, self._further or slot
+        if self.is_code and tools != owner.bound_tools:
             request = replace(request, content=request.content | {"kernelpool_tools": tools})
-            slot.bound_tools = tools
+            owner.bound_tools = tools
         kernel.send(request, exchange, self._end, **self._flags)
+        self.kernel = kernel
         deadline = loop.call_later(min(self._timeout, 1e9), self.halt, "timeout")
         try:
             await self._wake
@@ -149,8 +160,8 @@ class Cell:
                 kernel.interrupt()
                 if await settled(self._wake, GRACE_SECONDS / 2):
                     return
-        if slot.kernel is kernel:
-            await settled(slot.salvage(self._stop("ignored_interrupt"), self.halted), None)
+        if owner.kernel is kernel:
+            await settled(owner.salvage(self._stop("ignored_interrupt"), self.halted), None)
         await settled(kernel.died, None)
         exchange.reply = None  # one that crossed our STOP speaks of a state that is gone
 
@@ -161,12 +172,12 @@ class Cell:
             return Stopped("shutdown")
         return Stopped("timeout" if self.halted == "timeout" else if_interrupted, self._timeout)
 
-    def _attribute_to_halt(self, death: Death, exchange: Exchange, slot: SandboxSlot) -> Death:
+    def _attribute_to_halt(self, death: Death, exchange: Exchange, losses: list[Loss]) -> Death:
         """A kernel that our own SIGINT killed has not crashed."""
         ours = self.halted and exchange.interrupted
-        if not (ours and (death.cause, death.status) == _KILLED_BY_SIGINT and slot.losses):
+        if not (ours and (death.cause, death.status) == _KILLED_BY_SIGINT and losses):
             return death
-        slot.losses[-1].cause = self._stop("interrupted")
+        losses[-1].cause = self._stop("interrupted")
         return Death("stopped")
 
     def _end(self) -> None:
@@ -191,7 +202,7 @@ class Cell:
                 return "error", code if type(code) is int and 0 < abs(code) < 2**31 else 1
         elif death.cause in ("oom", "host_oom"):
             status = "oom"
-        elif death.cause == "closed":
+        elif death.cause == "closed" or (death.cause == "stopped" and not self.halted):
             status = "interrupted"
         elif self.halted and death.cause in ("stopped", "unresponsive"):
             status = self.halted
@@ -213,11 +224,14 @@ class Cell:
         transcript = exchange.transcript
         stdout, stderr = transcript.printed("stdout"), transcript.printed("stderr")
         error = transcript.error() if status == "error" else None
-        losses = slot.losses[: None if death else earlier]
+        pending = (self._further or slot).losses
+        losses = pending[: None if death else earlier]
         if losses and not (self.quiet or self._abandoned):
             self._reported = losses
-            del slot.losses[: len(losses)]
-        if death and (death.cause == "closed" or not losses):
+            del pending[: len(losses)]
+        if self._further and not (self.quiet or self._abandoned):
+            losses = slot.untold(besides=losses[-1] if losses else None) + losses
+        if death and not (losses and (self._further or death.cause != "closed")):
             losses = [Loss(slot.lifecycle.closed or Closed("The sandbox was given up."))]
         told = [notices.loss(loss, settings) for loss in losses]
         if death:
@@ -232,7 +246,7 @@ class Cell:
             told.append(notices.disk_full(self._disk_full, settings.limits))
         if exchange.outside and not death:
             told.append(hints.not_returned(exchange))
-            slot.scratch = tuple(dict.fromkeys([*exchange.outside, *slot.scratch]))[:3]
+            slot.note_scratch(exchange.outside)
         if self.is_code and not self._abandoned:
             self._notes, slot.notes = [] if death else slot.notes, []
             self._is_first, slot.is_new = slot.is_new, False

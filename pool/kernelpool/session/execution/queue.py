@@ -17,18 +17,27 @@ class RequestQueue:
         self.current: Cell | None = None  # the caller's cell that has the turn
         self._overdue_seconds = max(settings.timeout, settings.control_timeout)
         self._lock = asyncio.Lock()
+        self._callers = 0
         self._background: tuple[Cell | None, asyncio.Task[Any]] | None = None
+
+    @property
+    def has_waiters(self) -> bool:
+        return self._callers > 1
 
     @contextlib.asynccontextmanager
     async def turn(self, cell: Cell | None = None) -> AsyncIterator[None]:
-        async with self._lock:
-            self.current = cell
-            try:
-                if self._background:
-                    await self._finish(*self._background)
-                yield
-            finally:
-                self.current = None
+        self._callers += 1
+        try:
+            async with self._lock:
+                self.current = cell
+                try:
+                    if self._background:
+                        await self._finish(*self._background)
+                    yield
+                finally:
+                    self.current = None
+        finally:
+            self._callers -= 1
 
     def continue_in_background(self, cell: Cell | None, task: asyncio.Task[Any]) -> None:
         """The next turn begins only when this work, which outlasts its own turn, has ended."""

@@ -181,7 +181,9 @@ class Capture:
 
     def _state(self, saved: SavedVariables | None, files: CopiedFiles, gap: Loss) -> SavedState:
         """`gap` is what this state lacks. The losses that nobody has been told of go with it."""
-        losses = [*self._slot.losses_once_restored(), replace(gap, scratch=self._slot.scratch)]
+        slot = self._slot
+        losses = [loss.still_to_tell() for loss in slot.losses_once_restored()]
+        losses.append(replace(gap, scratch=slot.scratch, beside=slot.beside()))
         told = (notices.loss(loss, self._settings) for loss in losses)
         lost = (p for p in ("state", "workspace") if any(getattr(x, p) == "lost" for x in losses))
         return replace(

@@ -11,13 +11,14 @@ import re
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ...arguments import LeaseArguments
+from ...arguments import ContextArguments, LeaseArguments, check_language
 from ...config import HostPath
+from ...errors import LimitExceeded
 from ...kernel.paths import is_relative_path
 from ...kernel.transfer import Entry
 from ...kernel_image.guest.frames import CHUNK
@@ -50,6 +51,8 @@ class SavedState:
     born: float | None = None  # when a stored lease began, by the wall clock
     new: bool = False  # a stored session began empty, and has given no result yet
     arguments: LeaseArguments = field(default_factory=LeaseArguments)  # for the store alone
+    # The id, language and cwd of each further kernel, and whether it had variables.
+    contexts: tuple[tuple[str, str, str, bool], ...] = ()
 
     @property
     def size(self) -> int:
@@ -107,6 +110,7 @@ def _sections(state: SavedState) -> Iterator[bytes]:
         "variables": state.variables.size if state.variables else None,
         "files": [[entry.path, entry.mode, span.size, entry.mtime] for entry, span in held],
         "history": state.history,
+        "contexts": state.contexts,
     }
     yield f"kernelpool checkpoint {VERSION}\n{json.dumps(header)}\n".encode()
     yield from state.variables.chunks() if state.variables else ()
@@ -240,7 +244,17 @@ def parse(
     born = _seconds(header["born"])
     image, notice = one_line(_text(header["image"])), one_line(_text(header["notice"]), 2000)
     lost = tuple(part for part in ("state", "workspace") if part in header.get("lost", ()))
-    return SavedState(image, variables, files, history, notice, lost, born), offset
+    state = SavedState(image, variables, files, history, notice, lost, born)
+    return replace(state, contexts=tuple(map(_context, header.get("contexts", ())))), offset
+
+
+def _context(row: Any) -> tuple[str, str, str, bool]:
+    id, language, cwd, had_variables = row
+    try:
+        checked = ContextArguments(language, cwd)
+    except LimitExceeded:
+        raise ValueError from None
+    return check_language(id), checked.language, checked.cwd, had_variables is True
 
 
 def _past(cell: Any) -> PastCell:

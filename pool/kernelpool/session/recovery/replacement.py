@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from ...config import Settings
-from ...errors import BackendError, pool_closed
+from ...errors import BackendError, Closed, KernelPoolError, pool_closed
 from ...kernel import Kernel, Message
 from ...kernel.transfer import SandboxEnded
 from ...tasks import Tasks, log, settled
 from ...text import one_line
 from ..host_tools import ToolDispatcher
 from ..lifecycle import Lifecycle, State, Trigger
-from ..losses import Loss, NotSaved, PendingLosses, Stopped
+from ..losses import Beside, Loss, NotSaved, PendingLosses, Stopped
 from ..workspace.host_copy import WorkspaceCopy
 from . import variables
 from .carryover import Carryover, SandboxSource
@@ -40,6 +41,7 @@ class SandboxSlot:
         self.is_new = False  # the session began empty, and has given no result yet
         self.draining = False  # the pool is closing, so no call begins and no sandbox starts
         self.on_salvage: Callable[[], None] = lambda: None
+        self.beside: Callable[[], Beside] = Beside
         self.recovers = True  # False for a session that ends with its sandbox
         self.tools = ToolDispatcher()
         self.bound_tools: list[dict[str, Any]] = []  # those that the kernel has proxies for
@@ -48,6 +50,7 @@ class SandboxSlot:
         self._tasks = tasks
         self._carryover = Carryover(settings, source, tasks)
         self._loss = Loss()  # the latest, which a restore brings up to date
+        self._cleared_for = ""
         self._salvaging: asyncio.Task[None] | None = None
         self._replacing: asyncio.Task[None] | None = None
         self._listener: Callable[[Message], None] | None = None
@@ -99,6 +102,38 @@ class SandboxSlot:
         hoped.behind, hoped.failure = self.recovery.behind, self.recovery.failure
         return [hoped if loss is self._loss else loss for loss in self.losses]
 
+    def untold(self, besides: Loss | None = None) -> list[Loss]:
+        """For a command or a further kernel. The main kernel's next cell reports them as well."""
+        found = [loss for loss in self.losses if not loss.told]
+        for loss in found:
+            loss.told = True
+        cause = besides and besides.cause
+        return [loss for loss in found if cause is None or loss.cause is not cause]
+
+    async def loss_of(self, kernel: Kernel) -> Loss:
+        """What became of the session when this kernel ended, for what was running beside it."""
+        if self.kernel is kernel:
+            await settled(self.salvage(), None)
+        if self.lifecycle.closed:
+            return Loss(self.lifecycle.closed)
+        if not self._loss.cause and self._cleared_for == "asleep":
+            asleep = Closed("The session was put to sleep, and its processes ended.")
+            return Loss(asleep, variables="kept", files="salvaged")
+        if not self._loss.cause:
+            return Loss(Closed("The session was reset."))
+        loss = self._loss
+        await self.finish_restore()
+        return loss
+
+    async def finish_restore(self) -> None:
+        """A result may say "restored" only once it is so. If this fails, the next call tries."""
+        if self.recovery.variables:
+            with contextlib.suppress(KernelPoolError):
+                await self.live()
+
+    def note_scratch(self, paths: list[str]) -> None:
+        self.scratch = tuple(dict.fromkeys([*paths, *self.scratch]))[:3]
+
     async def live(self) -> Kernel:
         """The kernel, after a replacement if one is due."""
         while True:
@@ -125,6 +160,7 @@ class SandboxSlot:
             stop, reason = None, "oom" if death.cause in ("oom", "host_oom") else "crashed"
         # The report is of what the last checkpoint lacks, in case the files come from that.
         loss = Loss(stop or death, report=recovery.report, scratch=self.scratch)
+        loss.beside = self.beside()
         loss.files = "older" if recovery.files.count else "unreachable"
         if self.recovers:
             await self._carryover.collect(kernel, recovery, loss)
@@ -220,7 +256,7 @@ class SandboxSlot:
                 task.cancel()
         self._replacing = self._salvaging = None
         self._carryover.drop()
-        self._loss = Loss()
+        self._loss, self._cleared_for = Loss(), reason
         self.losses.clear()
         self.notes.clear()
         self.recovery.stop()
