@@ -14,6 +14,7 @@ from . import (
     checkpoints,
     commands,
     density,
+    disk,
     fairness,
     growth,
     large_files,
@@ -39,6 +40,8 @@ USUAL = (
     checkpoints.checkpoints,
     checkpoints.store,
     growth.tenfold,
+    disk.disk_caps,
+    disk.disk_handover,
     density.crowd,
 )
 ON_REQUEST = (checkpoints.sleepers, density.crowd_embedded)

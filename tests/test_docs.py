@@ -35,6 +35,10 @@ def test_structured_page_runs(tmp_path):
     assert chart.startswith("matplotlib Sales [{'label': 'north', 'group': 'total', 'value': 8")
 
 
+def test_disk_page_runs(tmp_path):
+    assert "the files in /workspace were kept" in run_blocks("docs/disk.md", tmp_path)
+
+
 def test_jobs_page_runs(tmp_path):
     assert run_blocks("docs/jobs.md", tmp_path) == "0\n1\n2\n"
 

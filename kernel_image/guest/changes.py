@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 from . import frames, spill
 from .index import Index, content_of
-from .workspace import PAGE_BYTES, PAGE_ROWS, Answer, Rows
+from .workspace import PAGE_BYTES, PAGE_ROWS, Answer, Rows, unlock_folder
 
 _DYING_SECONDS = 0.7
 _MAX_REPORT_BYTES = 12 * 2**20  # so that it fits in a frame
@@ -45,6 +45,7 @@ class Changes:
             self._by_cells[path] = info.st_size
 
     def _refresh(self, seconds: float = math.inf) -> None:
+        unlock_folder(self._root)
         self._index.refresh(seconds)
         self._by_host = {}
         spill.keep_folder()

@@ -17,6 +17,7 @@ from .disk_usage import Usage, mounts_under
 from .disk_watch import DiskWatch
 from .reactor import Reactor
 from .system import libc
+from .workspace import unlock_folder
 
 # The folder's name says how far the move has come, so that a sandbox can go on from a dead one's.
 _FILLING, _ASIDE, _EMPTYING = (f".kernelpool-aside-{step}" for step in range(3))
@@ -27,11 +28,6 @@ _PUNCH_HOLE = 2
 _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
 _LOAD, _IF_EQUAL, _IF_SET, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _ERRNO = 0x7FFF0000, 0x50000
-
-
-def _unlock(folder: str) -> None:
-    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-        os.chmod(folder, 0o755)
 
 
 def _refuse_preallocation() -> None:
@@ -65,7 +61,7 @@ class Disk:
         self._root, self._reactor, self._kill = root, reactor, kill
         self._watch: DiskWatch | None = None
         self.mounts = mounts_under(root)
-        _unlock(root)  # an earlier sandbox may have shut it
+        unlock_folder(root, os.R_OK | os.W_OK | os.X_OK)  # an earlier sandbox may have shut it
         _refuse_preallocation()
 
     def set_aside(self) -> dict[str, Any]:
@@ -82,7 +78,7 @@ class Disk:
 
     def put_back(self) -> dict[str, Any]:
         """What `setup` has written goes: the session has had it once, and may have changed it."""
-        _unlock(self._root)
+        unlock_folder(self._root)
         if os.path.isdir(self._path(_ASIDE)):
             for name in self._listing(""):
                 if stat.S_ISDIR(os.lstat(path := self._path(name)).st_mode):

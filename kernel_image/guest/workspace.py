@@ -111,6 +111,7 @@ class Workspace:
         self._last_listing = 0
 
     def _resolve(self, path: str) -> str:
+        unlock_folder(self._root)
         real = os.path.realpath(f"{self._root}/{path}")
         if real != self._root and not real.startswith(self._root + "/"):
             raise _error(errno.EACCES, f"It is a link that leaves {self._root}")
@@ -120,10 +121,12 @@ class Workspace:
         """The first page of a folder's contents, or a file's own row."""
         real = self._resolve(path)
         if unlock:
-            _unlock(real)
+            unlock_folder(real)
         info = os.stat(real)
         if stat.S_ISDIR(info.st_mode):
-            found = walk(real, self._max_path, _unlock if unlock else None, deep, self._mounts)
+            found = walk(
+                real, self._max_path, unlock_folder if unlock else None, deep, self._mounts
+            )
         else:
             found = iter([("", info)])
         if len(self._listings) >= _MAX_LISTINGS:  # the host has given the oldest up
@@ -231,7 +234,7 @@ def _make_folders(path: str) -> None:
         raise _error(errno.ENOTDIR) from None
 
 
-def _unlock(folder: str) -> None:
-    """A dead kernel's chmod must not keep its files from being carried over."""
-    if not os.access(folder, os.R_OK | os.X_OK):
+def unlock_folder(folder: str, access: int = os.R_OK | os.X_OK) -> None:
+    """A folder that a cell has shut looks empty, so its files would be neither saved nor kept."""
+    if not os.access(folder, access):
         os.chmod(folder, 0o755)

@@ -59,6 +59,15 @@ def test_removed_container_comes_back_with_the_checkpoints_files(session):
     assert (result.value, result.state, result.workspace) == ("(7, 'mirrored')", *["restored"] * 2)
 
 
+def test_files_stay_in_the_checkpoint_when_a_cell_shuts_the_workspace(session):
+    session.run("open('f', 'w').write('mirrored'); import os; os.chmod('/workspace', 0)")
+    wait_until_saved(session)
+    with contextlib.closing(connect()) as docker:
+        docker.remove_container(session.sandbox_id, force=True)
+    eventually(lambda: session.sandbox_id is None)
+    assert session.files.read("f") == b"mirrored"
+
+
 def test_variable_with_no_room_is_reported_once_and_the_others_are_saved(make_pool, caplog):
     session = make_pool(warm=0, checkpoints=True, limits=Limits(memory="256m")).lease()
     assert session.run("small = 2; words = [str(n) for n in range(2_000_000)]").ok

@@ -45,7 +45,7 @@ def test_file_size(small, tmp_path):
         lambda: small.files.read("sparse"),
         lambda: small.files.download(".", tmp_path / "out"),
     ):
-        with pytest.raises(LimitExceeded, match="the workspace holds 4 MiB"):
+        with pytest.raises(LimitExceeded, match=r"the workspace holds 4 MiB.*limits\.disk"):
             call()
     assert [file.path for file in small.files.list()] == ["sparse"]
     assert not (tmp_path / "out").exists()
@@ -56,8 +56,8 @@ def test_file_count(small, tmp_path):
     code = "import os; os.mkdir('many')\nfor n in range(10_000): open(f'many/{n}', 'w').close()"
     result = small.run(code)
     assert len(result.files) == len(small.files.list()) == 9_999
-    assert "10,000 files" in result.notice
-    with pytest.raises(OSError, match="Remove files") as caught:
+    assert "10,000 files" in result.notice and "limits.disk" in result.notice
+    with pytest.raises(OSError, match=r"Remove files, or raise limits\.disk") as caught:
         small.files.write("one-more", "")
     assert caught.value.errno == errno.ENOSPC
     small.files.remove("many")

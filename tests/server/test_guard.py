@@ -123,6 +123,7 @@ def test_body_over_its_limit_is_refused_and_costs_no_sandbox(server, method, pat
         reply = server.http.request(method, path, content=content)
         assert reply.status_code == 413
         assert limit in reply.json()["error"]["message"]
+        assert ("limits.disk" in reply.text) == (method == "PUT")
     assert server.stats().leases == 0
 
 

@@ -16,7 +16,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import KernelPoolError
-from ..limits import format_size
+from ..limits import MORE_ROOM, format_size
 from ..tasks import settled
 from ..text import one_line
 from . import request_id
@@ -190,9 +190,9 @@ def _cannot_be_rebound(name: str) -> bool:
 def _bounded(scope: Scope, receive: Receive, most: int) -> Receive:
     def check(size: int) -> None:
         if size > most:
-            raise Problem(
-                413, f"The request's body is over this route's {format_size(most)} limit."
-            )
+            message = f"The request's body is over this route's {format_size(most)} limit."
+            is_upload = "files" in scope["path"].split("/") and scope["method"] in ("PUT", "POST")
+            raise Problem(413, message + f" For a larger file, raise {MORE_ROOM}." * is_upload)
 
     for name, value in scope["headers"]:
         if name == b"content-length":
