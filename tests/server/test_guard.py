@@ -31,7 +31,7 @@ def raw(server, request):
         return ""
 
 
-def test_every_route_but_the_health_check_needs_a_token(server):
+def test_every_route_but_the_probes_needs_a_token(server):
     described = server.http.get("/openapi.json").json()["paths"]
     frontends = create_app(Service(LocalPool())).frontends
     paths = {re.sub("{.*?}", "x", path) for path in described}
@@ -40,11 +40,17 @@ def test_every_route_but_the_health_check_needs_a_token(server):
     }
     assert {"/", "/metrics", "/v1/sessions/x/run"} < paths
     with server.client() as nobody, server.client("wrong-token") as stranger:
-        for path in {*paths, "/openapi.json", "/healthz/", "/healthz/%2E%2E/metrics"} - {"//x"}:
+        for path in {
+            *paths,
+            "/openapi.json",
+            "/healthz/",
+            "/readyz/",
+            "/healthz/%2E%2E/metrics",
+        } - {"//x"}:
             for method in ("GET", "POST", "PUT", "DELETE", "OPTIONS"):
                 for client in (nobody, stranger):
                     assert client.request(method, path).status_code == 401, (method, path)
-        assert nobody.get("/healthz").json() == {"status": "ok"}
+        assert nobody.get("/healthz").json() == nobody.get("/readyz").json() == {"status": "ok"}
     assert server.stats().leases == 0
 
 

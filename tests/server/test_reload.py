@@ -119,6 +119,20 @@ def test_what_the_release_stored_for_a_plain_token_opens_and_is_adopted_for_good
         assert status(server, NEW_TOKEN, "/v1/sessions/chat") == 404
 
 
+def test_key_that_two_adopted_tokens_used_gives_one_session_after_the_other(make_server):
+    server = make_server(warm=0)
+    for token in (TOKEN, OTHER_TOKEN):
+        with connect(server.url, token=token) as pool:
+            pool.lease("chat").files.write("whose", token)
+    reload(server, acme=[TOKEN, OTHER_TOKEN])
+    with connect(server.url, token=TOKEN) as pool:
+        found = set()
+        while session := pool.get("chat"):
+            found.add(session.files.read("whose").decode())
+            session.close()
+    assert found == {TOKEN, OTHER_TOKEN}
+
+
 def test_adopted_session_that_has_expired_says_so(make_server):
     server = make_server(tokens=[TOKEN], warm=0)
     with connect(server.url, token=TOKEN) as pool:

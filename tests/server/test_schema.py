@@ -10,10 +10,18 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from kernelpool import Profile
 from support.server import TOKEN, Server
 
 HEADERS = {"Authorization": f"Bearer {TOKEN}"}
+
+
+def has_a_request_id(_, response, __):
+    assert response.headers["x-request-id"]
+
+
 CHECKS = [
+    has_a_request_id,
     not_a_server_error,
     status_code_conformance,
     content_type_conformance,
@@ -25,9 +33,12 @@ COSTLY = ("/v1/run", "/v1/sessions/{key}/reset", "/v1/sessions/{key}")
 
 @pytest.fixture(scope="module")
 def server(pool_options):
-    """With one slot, and that taken, a generated key is refused and costs no sandbox."""
-    with Server(**pool_options | {"warm": 0, "max_sessions": 1, "max_waiting": 0}) as server:
-        server.http.put("/v1/sessions/live/files/sales.csv", content=b"a,b").raise_for_status()
+    """With a quota of one, and that taken, a generated key is refused and costs no sandbox."""
+    tenants = {"acme": {"tokens": [TOKEN], "max_sessions": 1, "max_timeout": 30}}
+    options = {"warm": 0, "max_waiting": 0, "profiles": {"barred": Profile(warm=0)}}
+    with Server([], tenants=tenants, **pool_options | options) as server:
+        with server.client(TOKEN) as http:
+            http.put("/v1/sessions/live/files/sales.csv", content=b"a,b").raise_for_status()
         yield server
 
 
@@ -57,6 +68,13 @@ def test_no_request_gets_a_500_and_every_reply_is_as_described(server):
             statuses.setdefault(case.operation.label, set()).update(r.status_code for r in replies)
 
         send()
+    for path, body, status in [
+        ("/v1/sessions", {"profile": "barred"}, 403),
+        ("/v1/sessions", {"key": "live", "metadata": {"a": "b"}}, 400),
+        ("/v1/run", {"code": "1", "timeout": 31}, 413),
+    ]:
+        case = schema[path]["POST"].Case(body=body, media_type="application/json")
+        assert case.call_and_validate(headers=HEADERS, checks=CHECKS).status_code == status
     assert len(statuses) == len(operations) >= 19
     assert {200, 422, 429} <= statuses["POST /v1/sessions/{key}/run"]
     assert 204 in statuses["PUT /v1/sessions/{key}/files/{path}"]

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect as open_websocket
 
 from kernelpool import LimitExceeded, Limits, PoolBusy, Profile, connect
+from kernelpool.cli import main
 from kernelpool.server.logs import JsonLines
 from support.cells import LOOP
 from support.server import TOKEN, Server, mcp_connection
@@ -79,6 +80,16 @@ def test_quota_holds_in_every_protocol_and_the_refusal_says_whose_it_is(server):
                 ops.lease()
         assert (refused.value.limit, refused.value.leased) == ("pool", 0)
         assert "Close sessions" not in str(refused.value)
+
+
+def test_ps_gives_the_counts_of_each_tenant_in_the_services_settings(server, capsys):
+    with connect(server.url, token=ACME) as acme:
+        acme.lease("chat")
+    assert main(["ps", "--url", server.url, "--tenants", json.dumps(TENANTS)]) == 0
+    _, row, *summaries = capsys.readouterr().out.splitlines()
+    assert row.endswith(" chat")
+    starts = [line.partition(" sessions")[0] for line in summaries]
+    assert starts == ["acme: 1 of 1", "globex: 0 of 2", "1 of 2"]
 
 
 def test_raised_quota_applies_at_once(server):

@@ -42,13 +42,15 @@ def ps(
     )
     stats, sessions = asyncio.run(_fetch(url, tokens, settings["ca"], asleep))
     if as_json:
-        print(json.dumps({"stats": stats, "sessions": sessions}))
+        widest = stats.get(None) or next(iter(stats.values()))
+        print(json.dumps({"stats": widest, "sessions": sessions}))
         return
     rows = [("SANDBOX", "STATE", "MEMORY", "KEY"), *map(_row, sessions)]
     for sandbox, state, memory, key in rows if sessions else ():
         print(f"{sandbox:<14}{state:<14}{memory:>10}  {key}")
     summary = "{leased} of {max_sessions} sessions in use, {waiting} waiting, {warm} warm."
-    print(one_line(summary.format(**stats)))
+    for tenant, counts in stats.items():
+        print(one_line(f"{tenant}: " * bool(tenant) + summary.format(**counts)))
 
 
 def _tokens_of(tenants: dict[str, dict[str, Any]]) -> list[str]:
@@ -62,20 +64,25 @@ def _tokens_of(tenants: dict[str, dict[str, Any]]) -> list[str]:
 
 async def _fetch(
     url: str, tokens: list[str], ca: str | None, asleep: bool
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+) -> tuple[dict[str | None, dict[str, Any]], list[dict[str, Any]]]:
+    """The counts, by the tenant that they are of or None for the pool's, and the sessions."""
     with needs_extra("server"):
         from ..remote.pool import ServicePool
 
-    sessions = []
+    stats = {}
+    sessions: dict[str, dict[str, Any]] = {}
     for token in dict.fromkeys(tokens):
         pool = ServicePool(url, token, ca)
         try:
-            stats = vars(await pool.stats())
+            await pool.open()
+            about = await pool.http.ask("GET", "/pool")
+            stats[about.get("stats_of")] = about["stats"]
             found = await pool.http.ask("GET", f"/sessions?memory=true&asleep={asleep}")
-            sessions += found["sessions"]
+            # By lease, since two of the tokens may be one tenant's.
+            sessions |= {session["lease"]: session for session in found["sessions"]}
         finally:
             await pool.close()
-    return stats, sessions
+    return stats, list(sessions.values())
 
 
 def _row(session: dict[str, Any]) -> tuple[str, str, str, str]:

@@ -144,6 +144,7 @@ class TenantUsage(BaseModel):
 
 class Pool(BaseModel):
     stats: Stats
+    stats_of: str | None = Field(description="The tenant that they count, or null for the pool.")
     usage: list[TenantUsage] = Field(description="Since the service started.")
     limits: dict[str, float | None]
 

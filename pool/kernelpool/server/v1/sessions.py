@@ -75,7 +75,9 @@ async def get_pool(request: Request) -> Response:
     """The counts and usage that this tenant may see, and each sandbox's limits."""
     service, tenant = service_of(request), tenant_of(request)
     stats, usage = service.accounting.stats_for(tenant), service.accounting.usage_for(tenant)
-    return Json({"stats": asdict(stats), "limits": asdict(service.settings.limits), "usage": usage})
+    of = None if tenant.settings.sees_pool else tenant.id
+    limits = asdict(service.settings.limits)
+    return Json({"stats": asdict(stats), "stats_of": of, "limits": limits, "usage": usage})
 
 
 @router.get("/describe", responses=schemas.reply_of(schemas.Description))
