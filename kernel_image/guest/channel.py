@@ -16,6 +16,7 @@ from .outbox import Outbox
 from .reactor import Reactor
 from .reports import FileReports
 from .system import read_available
+from .usage import Meter
 
 FLUSH_SECONDS = 0.01  # output waits this long for company, so a small cell is one write
 IDLE_FLUSH_SECONDS = 0.1
@@ -29,13 +30,14 @@ class Route(NamedTuple):
     reactor: Reactor
     send: Callable[[bytes], None]
     reports: FileReports
+    meter: Meter
 
 
 class Channel:
     """The output of a process. It is gathered by request, and a command is a single request."""
 
     def __init__(self, route: Route, outbox: Outbox, stdout: int, stderr: int) -> None:
-        self._reactor, self._send, self._reports = route
+        self._reactor, self._send, self._reports, self._meter = route
         self._outbox = outbox
         self.pipes = {stdout: frames.STDOUT, stderr: frames.STDERR}
         self.request = 0  # the id of the request that is running, if one is
@@ -60,6 +62,7 @@ class Channel:
             return b"", {}
         self._reactor.cancel(self._flush)
         output, meta = self._outbox.finish()
+        meta |= self._meter.end(self)
         with contextlib.suppress(OSError):
             changed, outside = self._reports.end(self)
             if changed:
@@ -146,6 +149,8 @@ class KernelChannel(Channel):
     def on_frame(self, frame: Frame) -> None:
         """One from the host."""
         if frame.kind == frames.REQUEST:
+            if not frame.meta.get("quiet"):
+                self._meter.begin(self)  # first, as the kernel may run before we go on
             self._to_kernel(frames.encode(*frame))
             self._started, self._interrupted = time.monotonic(), False
             self._open_request(frame.id, frame.meta)

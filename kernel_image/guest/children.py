@@ -40,6 +40,7 @@ class _Command(Channel):
         self.pid = 0
         self._stdin = started.inputs
         self._unsent = memoryview(b"")
+        self._meter.begin(self)
         self._open_request(1, {})
 
     def on_frame(self, frame: Frame) -> None:

@@ -89,17 +89,17 @@ class Memory:
     def __init__(self, limit: int, on_disk: bool) -> None:
         self.limit = limit
         self._file_folders = _FILE_FOLDERS if on_disk else ("/workspace", *_FILE_FOLDERS)
-        self._folder, self._v2 = _find(limit) or ("", False)
+        self.folder, self.v2 = _find(limit) or ("", False)
         # Opened now: under memory pressure even an open can fail.
         self._stat = self._open("memory.stat")
-        self._events = self._open("memory.events" if self._v2 else "memory.oom_control")
+        self._events = self._open("memory.events" if self.v2 else "memory.oom_control")
         self._sample = (time.monotonic(), 0)
         self._calm_at = time.monotonic()
         self._streamed = 0
 
     def _open(self, name: str) -> int | None:
         try:
-            return os.open(f"{self._folder}/{name}", os.O_RDONLY) if self._folder else None
+            return os.open(f"{self.folder}/{name}", os.O_RDONLY) if self.folder else None
         except OSError:
             return None
 
@@ -112,9 +112,9 @@ class Memory:
 
     def limit_was_reached(self) -> bool:
         """False after a kill means that the host, not this sandbox, ran out."""
-        if self._v2:
+        if self.v2:
             return _field(self._text(self._events), b"oom") > 0
-        peak = _read(f"{self._folder}/memory.max_usage_in_bytes")
+        peak = _read(f"{self.folder}/memory.max_usage_in_bytes")
         return not peak.isdigit() or int(peak) >= FULL * self.limit
 
     def held(self) -> int:
@@ -131,10 +131,10 @@ class Memory:
             with contextlib.suppress(OSError):
                 if pid != kernel and os.getpgid(pid) != group:
                     others += _process_bytes(pid, "smaps_rollup", b"Private_Dirty:")
-        return _field(self._text(self._stat), b"anon" if self._v2 else b"rss") - others
+        return _field(self._text(self._stat), b"anon" if self.v2 else b"rss") - others
 
     def _held(self, stat: bytes) -> int:
-        return _field(stat, b"anon" if self._v2 else b"rss") + _field(stat, b"shmem")
+        return _field(stat, b"anon" if self.v2 else b"rss") + _field(stat, b"shmem")
 
     def in_files(self) -> int:
         """The bytes held that are files. The cgroup's count has other shared memory in it too."""

@@ -26,6 +26,7 @@ from .process import Launcher, fork_kernel, kill_all
 from .reactor import Reactor
 from .reports import FileReports
 from .system import read_available, set_dumpable
+from .usage import Meter
 from .workspace import Answer, Workspace
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class Supervisor:
         kernel = fork_kernel(config, private, launcher)
         self._host_frames = frames.Decoder(config["max_body"])
         self._memory = Memory(config["memory"], config["on_disk"])
+        self._meter = Meter(self._memory, kernel.pid)
         mounts = self._disk.mounts if self._disk else ()
         bounds = (config["workspace"], config["max_files"], config["max_path"], mounts)
         self._workspace, self._changes = Workspace(*bounds), Changes(*bounds)
@@ -72,7 +74,7 @@ class Supervisor:
         self._watch_interval = WATCH_SECONDS
         self._excused_at = -math.inf
 
-        self._route = Route(self._reactor, self._send, reports)
+        self._route = Route(self._reactor, self._send, reports, self._meter)
         self._kernel = KernelChannel(
             self._route,
             Outbox(config["output"], config["rich_output"], config["max_outputs"]),
@@ -203,6 +205,7 @@ class Supervisor:
 
     def _watch(self) -> None:
         held, exhausted = self._memory.check()
+        self._meter.sample(held)
         checkpoint = self._checkpoints.free_memory(held, self._kernel.in_cell)
         if exhausted and not (checkpoint or (self._children and self._children.free_memory())):
             self._die(cause="oom", thrashing=exhausted == "thrashing")

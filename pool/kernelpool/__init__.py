@@ -5,7 +5,7 @@ from .charts import Chart
 from .config import Profile
 from .errors import BackendError, Closed, KernelPoolError, LimitExceeded, PoolBusy
 from .limits import Limits
-from .records import FileInfo, ProfileStats, Stats, Variable
+from .records import FileInfo, ProfileStats, Stats, Usage, Variable
 from .remote import connect, connect_async
 from .result import CellError, Image, Result, Table
 from .session import Checkpoint
@@ -38,6 +38,7 @@ __all__ = [
     "Session",
     "Stats",
     "Table",
+    "Usage",
     "Variable",
     "connect",
     "connect_async",

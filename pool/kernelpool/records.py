@@ -28,6 +28,14 @@ class Variable:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What the whole sandbox used while a cell ran. The memory is in bytes."""
+
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
+
+
+@dataclass(frozen=True)
 class ProfileStats:
     """One profile's part of the pool's counts."""
 

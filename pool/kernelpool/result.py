@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from .charts import Chart
 from .limits import format_size, whole_number
-from .records import FileInfo, record_of
+from .records import FileInfo, Usage, record_of
 from .rendering import Page, fold_frames
 from .text import listing, one_line, shorten, without_escapes
 
@@ -60,7 +60,7 @@ class Result:
     say whether earlier variables and files were "kept", "restored" or "lost", and `notice` explains
     anything that went wrong. `value` is the last expression as text, `files` are those that the
     cell wrote, and `outputs` is all its output in nbformat's shapes. `new_session` is true on the
-    first result of a session that began empty.
+    first result of a session that began empty. `usage` is the cell's CPU time and peak memory.
     """
 
     status: Status
@@ -80,6 +80,7 @@ class Result:
     truncated: bool = False
     notice: str | None = None
     new_session: bool = False
+    usage: Usage = field(default_factory=Usage)
 
     @property
     def ok(self) -> bool:
@@ -95,6 +96,7 @@ class Result:
                 {"mime": image.mime, "data": base64.b64encode(image.data).decode()}
                 for image in self.images
             ],
+            "usage": dict(vars(self.usage)),
             "tables": [asdict(table) for table in self.tables],
             "charts": [asdict(chart) for chart in self.charts],
             "outputs": copy.deepcopy(self.outputs),
@@ -130,6 +132,7 @@ def result_from_dict(body: dict[str, Any]) -> Result:
         "error": body["error"] and record_of(CellError, body["error"]),
         "images": [Image(each["mime"], base64.b64decode(each["data"])) for each in body["images"]],
         "tables": [record_of(Table, table) for table in body.get("tables", ())],
+        "usage": record_of(Usage, body.get("usage", {})),
         "charts": [record_of(Chart, chart) for chart in body.get("charts", ())],
         "files": [record_of(FileInfo, file) for file in body["files"]],
     }

@@ -177,3 +177,13 @@ def test_guest_that_never_gets_ready_fails_the_opening(
     ):
         make_pool()
     assert containers() == set()
+
+
+@pytest.mark.parametrize("claim", [2**62, -1, 10**400, "1", 1.5, None], ids=lambda c: repr(c)[:9])
+def test_usage_that_a_guest_claims_stays_within_its_limits(puppet, claim):
+    meta = {"cpu_us": claim, "peak": claim}
+    result = puppet.run(f"send(DONE, id, {meta!r}, dump({{'status': 'ok'}})); hush = 1")
+    puppet.run("del hush")
+    assert result.ok
+    assert result.usage.peak_memory == (256 * 2**20 if claim == 2**62 else 0)
+    assert 0 <= result.usage.cpu_seconds <= result.seconds + 0.21

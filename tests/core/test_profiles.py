@@ -65,6 +65,8 @@ def test_env_and_metadata_last_through_a_replacement_and_reach_no_other_lease(
         assert session.run("import os; os._exit(1)").status == "crashed"
         assert session.run(HAS_SECRET).value == str(len(SECRET))
         assert session.run(f"!test ${{{{#KEY}}}} = {len(SECRET)} && echo child").stdout == "child\n"
+        assert session.exec("echo ${#KEY}").stdout == f"{len(SECRET)}\n"
+        assert session.context().run(HAS_SECRET).value == str(len(SECRET))
         session.run("os.environ['OWN'] = 'set by a cell'; held = os.environ")
         (checkpoint := session.checkpoint()).save(tmp_path / "saved")
         with session.fork() as fork:

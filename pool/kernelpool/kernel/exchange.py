@@ -9,13 +9,14 @@ from typing import Any
 from ..kernel_image.guest import frames
 from ..kernel_image.guest.frames import Frame, FrameError
 from ..limits import MAX_FILES, MAX_OUTPUTS, MIB, Limits, max_files
-from ..records import FileInfo
+from ..records import FileInfo, Usage
 from ..result import Output
 from ..text import encodable, strict
 from .paths import is_relative_path, rows_of
 from .transcript import Transcript
 
 _STRUCTURED = "kernelpool_structured"
+_CPU_PERIOD = 0.1  # Linux enforces the CPU limit over periods of this many seconds
 _STREAMS = {frames.STDOUT: "stdout", frames.STDERR: "stderr"}
 _GUEST_CAPS = ("output", "rich_output", "outputs", "messages")
 # Between two displays there can be text of each stream, and more of it at the head and the tail.
@@ -61,6 +62,11 @@ def max_values(limits: Limits) -> int:
     return (limits.output + limits.rich_output) // 16 + 100_000
 
 
+def _count(frame: Frame, name: str, bound: int) -> int:
+    value = frame.meta.get(name)
+    return value if type(value) is int and 0 < value < bound else 0
+
+
 class Exchange:
     """The guest applies the caps. Here they are only checked, in case a cell has subverted it."""
 
@@ -79,6 +85,8 @@ class Exchange:
         self.interrupted = False
         self.outside: list[str] = []  # the first of the files that it left in /tmp
         self.outside_count = 0
+        self._limits = limits
+        self._cpu_us = self._peak = 0
         self._on_message = on_message
         self._max_files = max_files(limits)
         self._budget = self._bytes_left = max_body(limits) + 24 * limits.output
@@ -89,6 +97,13 @@ class Exchange:
     def size(self) -> int:
         """The bytes that have come."""
         return self._budget - self._bytes_left
+
+    def usage(self, seconds: float, *, out_of_memory: bool = False) -> Usage:
+        """By the sandbox's word, within what its limits allow in a request of this length."""
+        limits = self._limits
+        most_seconds = (seconds + _CPU_PERIOD) * limits.cpus + _CPU_PERIOD
+        peak = limits.memory if out_of_memory else min(self._peak, limits.memory)
+        return Usage(min(self._cpu_us / 1e6, most_seconds), peak)
 
     def feed(self, frame: Frame) -> None:
         self._bytes_left -= frames.HEADER_SIZE + len(frame.body)
@@ -139,8 +154,8 @@ class Exchange:
     def _end(self, frame: Frame) -> None:
         for name, text in self.transcript.unfinished_text():
             self._text(name, text)
-        dropped = frame.meta.get("dropped")
-        self.dropped += dropped if type(dropped) is int and 0 < dropped < 2**32 else 0
+        self.dropped += _count(frame, "dropped", 2**32)
+        self._cpu_us, self._peak = _count(frame, "cpu_us", 2**63), _count(frame, "peak", 2**63)
         if isinstance(caps := frame.meta.get("caps"), list):
             self.caps.update(cap for cap in _GUEST_CAPS if cap in caps)
         self.cut = bool(frame.meta.get("cut"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from ..records import Usage
 from ..session import LocalSession
 from ..tasks import log
 
@@ -14,6 +15,7 @@ class Event(NamedTuple):
     session: LocalSession | None
     detail: str = ""  # a cell's status, or the reason for an end; a lease that sleeps ends "asleep"
     seconds: float = 0.0  # how long a lease was waited for, or a cell ran
+    usage: Usage = Usage()  # a cell's
 
 
 class Observers(list[Callable[[Event], None]]):

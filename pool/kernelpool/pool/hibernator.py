@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import math
 import weakref
 from collections.abc import Iterable, Mapping
@@ -73,4 +74,5 @@ class Hibernator:
                 if self.suspending[session] is asyncio.current_task():
                     del self.suspending[session]
 
-        self.suspending[session] = self._tasks.spawn(run())
+        # Not in the trace, or under the request id, of the caller that it makes room for.
+        self.suspending[session] = contextvars.Context().run(self._tasks.spawn, run())

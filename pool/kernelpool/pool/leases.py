@@ -10,6 +10,7 @@ from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
+from .. import tracing
 from ..arguments import LeaseArguments
 from ..config import Settings
 from ..errors import BusyLimit, Closed, PoolBusy, pool_closed
@@ -135,6 +136,18 @@ class Leases:
         return Closed(notices.ending(reason, self._settings), known_to_callers)
 
     async def lease(
+        self,
+        key: str | None,
+        restore: SavedState | None,
+        arguments: LeaseArguments,
+        group: Group,
+    ) -> LocalSession:
+        with tracing.span("lease", tenant=group.name or None) as set_attributes:
+            session = await self._lease(key, restore, arguments, group)
+            set_attributes(lease=session.id, profile=session.profile)
+        return session
+
+    async def _lease(
         self,
         key: str | None,
         restore: SavedState | None,
@@ -284,7 +297,7 @@ class Leases:
 
     def cell_ended(self, session: LocalSession, result: Result) -> None:
         self.cells += 1
-        self._observers.emit(Event("cell", session, result.status, result.seconds))
+        self._observers.emit(Event("cell", session, result.status, result.seconds, result.usage))
 
     def session_idle(self, session: LocalSession) -> None:
         if self._store and session.key is not None:

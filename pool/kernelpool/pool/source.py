@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from .. import tracing
 from ..backends.base import Volume
 from ..errors import BackendError, PoolBusy
 from ..groups import Group
@@ -35,6 +36,12 @@ class LeaseSource:
         return Slot(self.group, self._profile.name, self.settings.limits.memory)
 
     async def take(self, urgent: bool = False, volume: Volume | None = None) -> Kernel:
+        with tracing.span("start", profile=self._profile.name) as set_attributes:
+            kernel = await self._take(urgent, volume)
+            set_attributes(sandbox=kernel.id)
+        return kernel
+
+    async def _take(self, urgent: bool, volume: Volume | None) -> Kernel:
         for _ in range(_ATTEMPTS):
             try:
                 kernel = await self._profile.warm.take(

@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx
 
+from .. import tracing
 from ..config import HostPath
 from ..errors import BackendError, check_process, pool_closed
 from ..wire import BYTES, DEFAULT_HOST, DEFAULT_PORT, EVENTS, socket_options, to_json, url_of
@@ -50,7 +51,7 @@ class HttpClient:
         headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[httpx.Response]:
         """A reply that is no error, with its body still to be read. Leaving early hangs up."""
-        sent = {"Authorization": self._authorization, **(headers or {})}
+        sent = {"Authorization": self._authorization, **tracing.headers(), **(headers or {})}
         if events:
             sent["Accept"] = EVENTS
         if body is not None or content is not None:

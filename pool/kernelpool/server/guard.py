@@ -15,6 +15,7 @@ import anyio
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .. import tracing
 from ..errors import KernelPoolError
 from ..limits import MORE_ROOM, format_size
 from ..tasks import settled
@@ -70,7 +71,8 @@ class Guard:
         except (Problem, KernelPoolError) as error:
             app = frontend.render(problem_of(error))
         try:
-            await app(scope, receive, send_safely)
+            with tracing.continued(scope["headers"]):
+                await app(scope, receive, send_safely)
         except Problem as problem:  # from `receive`, in an app that has no handler for it
             if not status:
                 await frontend.render(problem)(scope, receive, send_safely)

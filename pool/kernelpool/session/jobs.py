@@ -264,6 +264,7 @@ def _without_output(result: Result) -> Result:
         workspace=result.workspace,
         error=error,
         seconds=result.seconds,
+        usage=result.usage,
         truncated=True,
         notice=f"{result.notice or ''} {notices.JOB_OUTPUT_DROPPED}".lstrip(),
     )

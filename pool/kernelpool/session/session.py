@@ -28,6 +28,7 @@ from .execution.contexts import Contexts
 from .execution.process import LocalProcess
 from .execution.processes import Processes
 from .execution.queue import RequestQueue
+from .execution.spans import traced
 from .expiry import Expiry
 from .history import History, for_notebook
 from .jobs import Jobs, LocalJob
@@ -190,7 +191,8 @@ class LocalSession:
         self.check_open()
         cell.on_output = sink
         perform = self._perform_beside if cell.language or cell.context else self._perform
-        task = self._tasks.spawn(perform(cell), awaited=True)
+        work = traced(perform, cell, lease=self.id, profile=self.profile)
+        task = self._tasks.spawn(work, awaited=True)
 
         def abandon() -> None:
             cell.abandon(self.slot)

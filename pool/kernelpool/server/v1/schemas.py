@@ -6,7 +6,7 @@ from fastapi import FastAPI, Path
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...charts import Chart
-from ...records import Stats, Variable
+from ...records import Stats, Usage, Variable
 from ...result import CellError, Fate, Status, Table
 from ...wire import BYTES, EVENTS
 
@@ -95,6 +95,7 @@ class Result(BaseModel):
     truncated: bool
     notice: str | None
     new_session: bool = Field(description="The first result of a session that began empty.")
+    usage: Usage
     text: str = Field(description="The result for a model to read.")
 
 

@@ -270,4 +270,5 @@ class Cell:
             truncated=exchange.cut or exchange.dropped > 0,
             notice=" ".join(filter(None, told)) or None,
             new_session=self._is_first,
+            usage=exchange.usage(seconds, out_of_memory=bool(death and death.cause == "oom")),
         )

@@ -256,4 +256,5 @@ class LocalProcess:
             truncated=exchange.cut or skipped > 0,
             notice=" ".join(filter(None, told)) or None,
             new_session=is_first,
+            usage=exchange.usage(seconds),
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
+from ... import tracing
 from ...config import Settings
 from ...errors import KernelPoolError, LimitExceeded
 from ...kernel import Kernel, Message
@@ -111,10 +112,13 @@ class Capture:
         room for raises OSError, unless this is the `last` chance to save anything. If it must be
         `whole`, a file that is missed or a variable that is too large raises too.
         """
-        try:
-            return await self._now(purpose, insist, last, whole)
-        except SandboxEnded:  # its replacement holds what is left
-            return await self._now(purpose, insist, last, whole)
+        with tracing.span("checkpoint", automatic=False) as set_attributes:
+            try:
+                state = await self._now(purpose, insist, last, whole)
+            except SandboxEnded:  # its replacement holds what is left
+                state = await self._now(purpose, insist, last, whole)
+            set_attributes(bytes=state.size)
+        return state
 
     async def _now(self, purpose: Purpose, insist: bool, last: bool, whole: bool) -> SavedState:
         slot, settings = self._slot, self._settings

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
+from ... import tracing
 from ...config import Settings
 from ...kernel import Kernel
 from ...kernel.transfer import Transfer
@@ -54,7 +55,9 @@ class RecoveryState:
         await asyncio.sleep(COLLECT_DELAY)
         started = self._loop.time()
         try:
-            self.variables = await variables.pull(kernel, tag)
+            with tracing.span("checkpoint", automatic=True) as set_attributes:
+                self.variables = await variables.pull(kernel, tag)
+                set_attributes(bytes=self.variables.size)
             self.behind, self.failure = self.behind - cells, None
         except VariablesError as error:
             self.failure = error.failure
