@@ -22,6 +22,7 @@ from ..tasks import settled
 from ..text import one_line
 from . import request_id
 from .frontend import TENANT, Frontend
+from .precedence import Precedence
 from .problems import RETRY_LATER, Json, Problem, problem_of
 from .service import Service
 from .tenant import Tenant
@@ -47,6 +48,7 @@ class Guard:
     def __init__(self, service: Service, frontends: Sequence[Frontend]) -> None:
         self.frontends = frontends
         self._service = service
+        self._precedence = Precedence()
         self._paths = [
             (path, f"{path}/", frontend) for frontend in frontends for path in frontend.paths
         ]
@@ -98,7 +100,11 @@ class Guard:
         self._check_not_stopping()
         if token and scope["type"] == "websocket":
             return functools.partial(self._until_revoked, frontend.app, token)
-        return frontend.app
+        return functools.partial(self._in_turn, frontend.app)
+
+    async def _in_turn(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        with await self._precedence.turn(scope[TENANT]):
+            await app(scope, receive, send)
 
     def _check_not_stopping(self) -> None:
         if self._service.draining:
