@@ -1,6 +1,7 @@
 """The page at /, in headless Chromium."""
 
 import concurrent.futures
+import re
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -57,6 +58,9 @@ def test_printed_address_opens_the_pool_and_users_text_stays_text(server, browse
         expect(page.locator("#sessions .key")).to_have_text(MARKUP)
         expect(page.locator("#sessions")).to_contain_text("MiB")
         expect(page.locator("#ends tr")).to_contain_text(f"{MARKUP}crashed")
+        expect(page.locator("#usage tr")).to_have_count(1)
+        expect(page.locator("#usage td").nth(4)).to_have_text("2")
+        expect(page.locator("#usage td").last).to_have_text(re.compile(r"[1-9]\d* MiB"))
         expect(page.locator("#warm")).to_have_text("1 of 1")
         expect(page.locator("#cell-chart circle.p50").first).to_be_visible()
         assert TOKEN not in page.url

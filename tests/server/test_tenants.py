@@ -11,7 +11,7 @@ from websockets.sync.client import connect as open_websocket
 from kernelpool import LimitExceeded, Limits, PoolBusy, Profile, connect
 from kernelpool.cli import main
 from kernelpool.server.logs import JsonLines
-from support.cells import LOOP
+from support.cells import LOOP, SEGFAULT
 from support.server import TOKEN, Server, mcp_connection
 
 ACME, GLOBEX, OPS = (f"token-of-{name}" for name in ("acme", "globex", "ops"))
@@ -118,7 +118,14 @@ def test_max_timeout_refuses_a_longer_one_and_cuts_the_default_in_every_protocol
 
         assert "1 s" in pool.run(LOOP).notice
         assert "1 s" in call("run_python", code=LOOP).text
-        pool.sessions()[0].close()
+        (session,) = pool.sessions()
+        assert session.exec("sleep 600").status == "timeout"
+        assert session.spawn("sleep 600").wait(30).status == "timeout"
+        assert session.submit(LOOP).result(30).status == "timeout"
+        for start in (session.exec, session.spawn, session.submit):
+            with pytest.raises(LimitExceeded, match="max_timeout"):
+                start("1", timeout=2)
+        session.close()
 
         id = http.post("/api/kernels").json()["id"]
         url = f"ws://127.0.0.1:{server.port}/api/kernels/{id}/channels?token={ACME}"
@@ -142,6 +149,40 @@ def test_tenant_may_use_only_its_profiles(server):
     assert metrics(server, GLOBEX)["tenant_reserved_memory_bytes", "globex"] == 2**30
     with connect(server.url, token=ACME) as pool, pytest.raises(ValueError, match="may not use"):
         pool.lease(profile="large")
+
+
+def test_usage_is_by_tenant_and_each_sees_only_its_own(server, log):
+    def views(token):
+        with server.client(token) as http:
+            page, stats = http.get("/dashboard.json").json(), http.get("/v1/pool").json()["stats"]
+        for counts in (stats, *stats["profiles"].values()):
+            del counts["warm"], counts["starting"]
+        own = {name: page[name] for name in ("sessions", "usage", "cells", "waits", "ends")}
+        return stats, own, metrics(server, token)
+
+    before, idle = metrics(server, OPS), views(ACME)
+    with connect(server.url, token=GLOBEX) as pool:
+        session = pool.lease("chat")
+        results = [session.run(BURN), session.run(SEGFAULT)]
+        assert pool.stats().ends["crashed"] == 1
+    assert views(ACME) == idle
+    assert {tenant for _, tenant in idle[2]} == {"acme"}
+
+    after, used = metrics(server, OPS), sum(result.usage.cpu_seconds for result in results)
+    grown = {name: after[name, id] - before[name, id] for name, id in after if id == "globex"}
+    assert (grown["tenant_cells_total"], grown["tenant_leases_total"]) == (2, 1)
+    assert grown["tenant_cpu_seconds_total"] == pytest.approx(used, abs=1e-4)
+    assert used > 0.25
+    assert after["tenant_peak_memory_bytes", "globex"] > 100_000_000
+    assert after["leased", None] == after["tenant_leased", "globex"] == 1
+
+    plain = metrics(server, TOKEN)
+    assert plain["leased", None] == 1
+    assert not {tenant for _, tenant in plain} & set(TENANTS)
+
+    line = log("cell")[0]
+    assert (line["tenant"], line["peak_memory"]) == ("globex", results[0].usage.peak_memory)
+    assert line["cpu_seconds"] == pytest.approx(results[0].usage.cpu_seconds, abs=1e-4)
 
 
 def test_reply_and_log_lines_share_the_requests_id(server, log):

@@ -35,6 +35,9 @@ class Accounting:
         account = self._accounts[tenant]
         account.leases += event.kind == "lease"
         account.cells += event.kind == "cell"
+        if event.kind == "cell":
+            account.cpu_seconds += event.usage.cpu_seconds
+            account.peak_memory = max(account.peak_memory, event.usage.peak_memory)
         lost_its_sandbox = event.detail in FATAL and not event.session.slot.is_live
         if event.kind == "lease_end" or lost_its_sandbox:
             account.ends[event.detail] += 1

@@ -61,6 +61,9 @@ def log_events(service: Service) -> None:
             fields[_DETAIL[event.kind]] = event.detail
         if event.kind in ("lease", "cell"):
             fields["seconds"] = round(event.seconds, 4)
+        if event.kind == "cell":
+            fields["cpu_seconds"] = round(event.usage.cpu_seconds, 4)
+            fields["peak_memory"] = event.usage.peak_memory
         log.info(event.kind, extra={"fields": fields})
 
     service.pool.observers.append(record)
