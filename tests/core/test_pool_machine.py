@@ -8,7 +8,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kernelpool import AsyncPool, BackendError, Closed, PoolBusy
+from kernelpool import AsyncPool, BackendError, Closed, Limits, PoolBusy, Profile
+from kernelpool.arguments import LeaseArguments
+from kernelpool.pool import Group
 from support.fake_backend import FakeBackend, VirtualLoop
 
 SLOTS, QUEUE = 3, 2
@@ -37,8 +39,10 @@ class PoolMachine(RuleBasedStateMachine):
     def open(self, warm, on_timeout):
         with mock.patch("kernelpool.pool.pool.create_backend", lambda _: self.backend):
             bounds = {"max_sessions": SLOTS, "max_waiting": QUEUE, "idle_timeout": 50}
+            bounds |= {"max_memory": "4g", "profiles": {"b": Profile(limits=Limits("3g"), warm=0)}}
             self.pool = AsyncPool(warm=warm, on_timeout=on_timeout, timeout=3, **bounds)
-        self.warm = warm
+        self.warm, self.groups = warm, [Group("capped", max_sessions=2), Group("free")]
+        self.pool._core.set_groups(self.groups, lambda key: None)
         self.loop.run_until_complete(self.pool.wait())
 
     def start(self, work):
@@ -48,10 +52,13 @@ class PoolMachine(RuleBasedStateMachine):
 
         self.calls.append(self.loop.create_task(call()))
 
-    @rule(key=st.sampled_from([None, None, "a", "b"]), seconds=st.sampled_from([0, 2]))
-    def lease(self, key, seconds):
+    @rule(key=st.sampled_from([None, None, "a", "b"]), seconds=st.sampled_from([0, 2]), n=ANY)
+    def lease(self, key, seconds, n):
         async def work():
-            self.sessions.append(await self.pool.lease(key))
+            is_large = key == "b" or (key is None and n % 5 == 0)
+            arguments = LeaseArguments("b", {"A": "1"}) if is_large else None
+            core = await self.pool._core.lease(key, None, None, arguments, pick(self.groups, n))
+            self.sessions.append(self.pool._wrap(core))
             assert self.sessions[-1].key == key
 
         self.start(work)
@@ -98,6 +105,9 @@ class PoolMachine(RuleBasedStateMachine):
         assert (queued := self.pool._core._leases.admission.waiting) <= QUEUE
         assert queued <= stats.waiting <= queued + SLOTS
         assert stats.warm <= self.warm
+        assert sum(p.leased * p.memory_limit for p in stats.profiles.values()) <= stats.max_memory
+        assert self.pool._core.stats_now(self.groups[0]).leased <= 2
+        assert sum(group.waiting for group in self.groups) == stats.waiting
         for session in self.sessions:
             if session.sandbox_id:
                 assert self.tenants.setdefault(session.sandbox_id, session) is session
@@ -115,6 +125,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.books_are_straight()
         assert (self.calls, await self.pool.sessions()) == ([], [])
         assert len(self.backend.live) == self.warm
+        assert {(group.leased, group.memory, group.waiting) for group in self.groups} == {(0, 0, 0)}
         for _ in range(SLOTS):
             session = await self.pool.lease()
             assert self.backend.sandboxes[session.sandbox_id].cells == []

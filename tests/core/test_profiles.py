@@ -167,6 +167,15 @@ def test_refusal_for_memory_is_the_same_over_http(options):
         assert server.http.post("/v1/restore?fields_size=2", content=b"[]").status_code == 400
 
 
+def test_profile_that_can_have_no_snapshot_costs_the_others_none(make_pool):
+    pool = make_pool(profiles={"oslo": Profile(env={"TZ": "Europe/Oslo"})})
+    profiles = pool.stats().profiles
+    if "x86_64" in profiles["default"].snapshot:
+        pytest.skip("this machine has no snapshots")
+    assert profiles["default"].snapshot == "on"
+    assert profiles["oslo"].snapshot.startswith("off: env sets TZ")
+
+
 def test_profile_that_cannot_start_is_named_and_leaves_nothing(options):
     with (
         watching() as containers,

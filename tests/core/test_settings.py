@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kernelpool import AsyncPool, BackendError, Limits, Pool
+from kernelpool import AsyncPool, BackendError, Limits, Pool, Profile
 from kernelpool.backends.docker import connect
 from kernelpool.image import ensure_image
 from support.cells import evaluate
@@ -144,6 +144,8 @@ def test_image_without_ipykernel_is_named(image_without_ipykernel, containers, m
     with pytest.raises(BackendError, match=r"no ipykernel.*image build --base") as caught:
         make_pool(image=image_without_ipykernel)
     assert one_line(caught)
+    with pytest.raises(BackendError, match=r"In the profile 'bare': .*no ipykernel"):
+        make_pool(profiles={"bare": Profile(image=image_without_ipykernel)})
     assert containers() == set()
 
 
