@@ -18,6 +18,8 @@ is_temporary = re.compile(
     r"|duckdb_temp_(storage(_[A-Z0-9]+)?-\d+\.tmp|block-\d+\.block)"
 ).fullmatch
 
+_ROOMY = 2 * 2**30
+
 _folder = ""
 
 
@@ -33,10 +35,10 @@ def prepare(workspace: str, memory: int) -> None:
         POLARS_OOC_SPILL_DIR=folder,
         # DuckDB takes 80% of this, or else of the limit, which leaves Python too little. It is the
         # only way to tell every connection of less.
-        SLURM_MEM_PER_NODE=str(memory * 7 // 10 // 10**6),
-        # Its allocator would keep what it has freed for seconds, on top of that.
-        DUCKDB_JE_MALLOC_CONF="dirty_decay_ms:100,muzzy_decay_ms:0",
+        SLURM_MEM_PER_NODE=str(memory * 8 // 10 // 10**6),
     )
+    if memory < _ROOMY:  # its allocator would keep what it has freed on top of that, for speed
+        os.environ["DUCKDB_JE_MALLOC_CONF"] = "dirty_decay_ms:0,muzzy_decay_ms:0"
     # Linux does not enforce this limit, but `sort` sizes its buffer by it, and else by the host.
     resource.setrlimit(
         resource.RLIMIT_RSS, (memory // 4, resource.getrlimit(resource.RLIMIT_RSS)[1])

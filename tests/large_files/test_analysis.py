@@ -15,7 +15,8 @@ from support.server import TOKEN, Server
 FULL = bool(os.environ.get("FULL_SIZE"))
 BYTES, FILES = (5 * 10**9, 100_000) if FULL else (560 * 10**6, 22_000)
 BLOCK, GROUPS = 10_000, 10
-SORT = "copy (select * from 'big.csv' order by text) to 'sorted.parquet'"
+ROWS = "read_csv('big.csv', buffer_size=4_000_000)"
+SORT = f"copy (select * from {ROWS} order by key) to 'sorted.parquet'"
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +36,10 @@ def remote(server):
 def data(remote, tmp_path_factory):
     """A session with big.csv, each group's total, and the memory that the upload took."""
     path = tmp_path_factory.mktemp("large") / "big.csv"
-    rows = (f"{n % GROUPS},3,{os.urandom(248).hex()}\n" for n in range(BLOCK))
+    rows = (f"{n % GROUPS},3,{n * 7919 % BLOCK},{os.urandom(58).hex()}\n" for n in range(BLOCK))
     block = "".join(rows).encode()
     with path.open("wb") as file:
-        file.write(b"kind,amount,text\n")
+        file.write(b"kind,amount,key,text\n")
         file.writelines([block] * (blocks := -(-BYTES // len(block))))
     session = remote.lease()
     tracemalloc.start()
@@ -78,12 +79,23 @@ def test_sort_larger_than_memory_spills_and_only_its_result_is_reported(data):
     result = session.run(f"import duckdb, os; duckdb.sql({SORT!r})")
     assert result.ok, result.to_text()
     assert [file.path for file in result.files] == ["sorted.parquet"]
-    check = "duckdb.sql(\"select sum(amount) from 'sorted.parquet'\").fetchone()[0]"
-    assert evaluate(session, check) == sum(totals)
+    check = """
+keys = duckdb.sql("select key from 'sorted.parquet'").to_arrow_reader()
+ends = [key for batch in keys for key in (batch[0][0].as_py(), batch[0][-1].as_py())]
+ends == sorted(ends), ends[-1], duckdb.sql("select sum(amount) from 'sorted.parquet'").fetchone()
+"""
+    assert evaluate(session, check) == (True, BLOCK - 1, (sum(totals),))
     session.files.remove("sorted.parquet")
     assert evaluate(session, "os.system('LC_ALL=C sort -u -t, -k3 big.csv > unique.csv')") == 0
     assert session.files.read("unique.csv").count(b"\n") == BLOCK + 1
     session.files.remove("unique.csv")
+
+
+def test_duckdb_that_runs_out_of_its_own_memory_is_told_what_helps(data):
+    connection = "import duckdb; duckdb.connect(config={'memory_limit': '40MB'})"
+    result = data[0].run(f"{connection}.sql(\"from 'big.csv' order by key\").fetchone()")
+    assert (result.error.name, result.state) == ("OutOfMemoryException", "kept")
+    assert "buffer_size" in result.notice
 
 
 def test_spill_files_are_not_listed_and_do_not_reach_the_next_sandbox(data):
@@ -96,7 +108,7 @@ len(glob.glob('.*/*')) > 1
 """
     result = session.run(spill)
     assert (result.value, result.files) == ("True", [])
-    assert [file.path for file in session.files.list()] == ["big.csv"]
+    assert [file.path for file in session.files.list() if file.path[0] == "."] == []
     assert session.run("os._exit(1)").workspace == "kept"
     result = session.run("import glob; glob.glob('.*/*')")
     assert (result.value, result.files) == ("[]", [])

@@ -120,14 +120,18 @@ async def _store(
 
 
 async def _in_chunks(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    buffer = bytearray()
+    """Of at most CHUNK, and few. Each byte is copied once at most."""
+    parts, size = list[bytes](), 0
     async for piece in body:
-        buffer += piece
-        while len(buffer) >= CHUNK:
-            yield bytes(memoryview(buffer)[:CHUNK])
-            del buffer[:CHUNK]
-    if buffer:
-        yield bytes(buffer)
+        for at in range(0, len(piece), CHUNK):
+            part = piece[at : at + CHUNK]
+            if size + len(part) > CHUNK or len(parts) >= 1024:
+                yield b"".join(parts)
+                parts, size = [], 0
+            parts.append(part)
+            size += len(part)
+    if parts:
+        yield b"".join(parts)
 
 
 async def _first(chunks: AsyncIterator[bytes], size: int) -> AsyncIterator[bytes]:

@@ -80,6 +80,11 @@ def explain(error: CellError | None, printed: str, settings: Settings) -> str | 
             f"The allocation was refused; this sandbox has {format_size(limits.memory)} of memory. "
             "Variables were kept. Work in smaller pieces."
         )
+    if error.name == "OutOfMemoryException" and limits.disk:
+        return (
+            "DuckDB can spill to disk here, but its buffers for a CSV file are too large. Read the "
+            "file with read_csv('name.csv', buffer_size=4_000_000), and sort by a short key."
+        )
     if "Read-only file system" in text:
         return "That path is read-only. Write under /workspace (the working directory)."
     if error.name == "PicklingError" and "No space left on device" in error.traceback:
