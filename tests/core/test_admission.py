@@ -125,7 +125,7 @@ async def test_flood_within_its_quota_leaves_another_tenant_a_warm_sandbox(make,
     async with flood(pool, loud):
         for _ in range(10):
             assert await seconds_to_lease(pool, quiet) == 0
-            await asyncio.sleep(3)
+            await asyncio.sleep(3.37)  # out of step with the starts
     assert (await pool.stats()).leases > 60  # the flood was served too
 
 
