@@ -133,6 +133,11 @@ def _gather(taken: dict[str, Parser], config: Path | None, flags: Options) -> Op
     return {key: value for key, value in given.items() if key in taken and key != "profile"}
 
 
+def pool_options_from(file: Path | None, defaults: Options) -> Options:
+    """For a program that has no flags of ours: the file and the environment, over `defaults`."""
+    return _pool_options(defaults | _gather(_PARSERS, file, {}))
+
+
 def _pool_options(given: dict[str, Any]) -> Options:
     options = {name: value for name, value in given.items() if name not in _LIMIT_FIELDS}
     if "profiles" in given:
