@@ -28,7 +28,7 @@ async def stage(tmp_path, monkeypatch):
         return session
 
     await pool.open()
-    yield pool, pool._leases._hibernator, idle_session
+    yield pool, pool._leases.hibernator, idle_session
     await pool.close()
 
 

@@ -1,4 +1,5 @@
 import logging
+import os
 import sys
 
 import pytest
@@ -7,7 +8,8 @@ from kernelpool import Limits
 from support.server import OTHER_TOKEN, TOKEN, Server
 from support.waiting import eventually
 
-collect_ignore = ["test_e2b.py"] if sys.version_info < (3, 11) else []  # E2B's SDK needs 3.11
+# E2B's SDK and Inspect need Python 3.11.
+collect_ignore_glob = ["test_e2b*.py", "test_inspect.py"] if sys.version_info < (3, 11) else []
 
 
 @pytest.fixture(scope="module")
@@ -42,3 +44,35 @@ def small_server(pool_options, monkeypatch):
     tight = {"timeout": 3, "max_sessions": 1, "max_waiting": 0}
     with Server(**pool_options | tight | {"limits": Limits(memory="256m")}) as server:
         yield server
+
+
+@pytest.fixture
+def point_at(monkeypatch):
+    """Points E2B's SDK at a server by its environment variables alone."""
+    import e2b
+
+    def point(server):
+        for name in [name for name in os.environ if name.startswith("E2B_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("NO_PROXY", "*")
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.setenv("E2B_API_URL", server.url)
+        monkeypatch.setenv("E2B_SANDBOX_URL", server.url)
+        monkeypatch.setenv("E2B_API_KEY", TOKEN)
+        config = e2b.ConnectionConfig()
+        assert config.api_url == config.get_sandbox_url("id", "domain", 49999) == server.url
+
+    return point
+
+
+@pytest.fixture
+def pointed(server, point_at):
+    point_at(server)
+
+
+@pytest.fixture
+def sandbox(pointed):
+    from e2b_code_interpreter import Sandbox
+
+    with Sandbox.create() as sandbox:
+        yield sandbox

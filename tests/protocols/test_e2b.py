@@ -4,36 +4,18 @@ import asyncio
 import base64
 import gzip
 import io
+import json
 import os
+import struct
 import threading
 
 import e2b
 import pytest
 from e2b_code_interpreter import AsyncSandbox, Sandbox
+from PIL import Image
 
-from support.server import OTHER_TOKEN, TOKEN, Server
+from support.server import OTHER_TOKEN
 from support.waiting import eventually
-
-
-def point_at(server, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("E2B_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("E2B_API_URL", server.url)
-    monkeypatch.setenv("E2B_SANDBOX_URL", server.url)
-    monkeypatch.setenv("E2B_API_KEY", TOKEN)
-    config = e2b.ConnectionConfig()
-    assert config.api_url == config.get_sandbox_url("id", "domain", 49999) == server.url
-
-
-@pytest.fixture
-def pointed(server, monkeypatch):
-    point_at(server, monkeypatch)
-
-
-@pytest.fixture
-def sandbox(pointed):
-    with Sandbox.create() as sandbox:
-        yield sandbox
 
 
 def test_run_code_streams_logs_results_and_errors(sandbox):
@@ -61,6 +43,98 @@ def test_run_code_streams_logs_results_and_errors(sandbox):
     plot, rich = sandbox.run_code(code).results
     assert base64.b64decode(plot.png).startswith(b"\x89PNG")
     assert (rich.html, rich.json, rich.extra) == ("<b>", {"a": 1}, {"text/x": "y"})
+
+
+def test_a_frames_data_is_whole_or_absent(sandbox):
+    code = """
+import pandas as pd
+days = pd.date_range("2024-01-01", periods=500)
+pd.DataFrame({"day": days, 7: [1.5, None] * 250, "note": "x" * 2000}).set_index(days)
+"""
+    (result,) = sandbox.run_code(code).results
+    assert (list(result.data), result.extra) == (["day", "7", "note"], {})
+    assert (result.data["day"][1], result.data["7"][-2:]) == ("2024-01-02T00:00:00", [1.5, None])
+    assert result.data["note"] == ["x" * 2000] * 500
+    for large in ("pd.DataFrame({'n': range(100_001)})", "pd.DataFrame({'s': ['x' * 2**20] * 3})"):
+        (result,) = sandbox.run_code(large).results
+        assert (result.data, bool(result.html)) == (None, True)
+
+    code = "import numpy as np; {'a': np.arange(2), 1: [float('nan'), np.int8(3)]}"
+    assert sandbox.run_code(code).results[0].json == {"a": [0, 1], "1": [None, 3]}
+    for odd in ("[object()]", "a = []; a.append(a); a", "[0] * 2**21"):
+        run = sandbox.run_code(odd)
+        assert (run.results[0].formats(), run.logs.stderr) == (["text"], [])
+
+
+def test_charts_and_saved_images(sandbox):
+    code = """
+import matplotlib.pyplot as plt
+_, (left, right) = plt.subplots(1, 2)
+left.barh(["north", "south"], [8, 4], label="sales")
+left.set(xlabel="Total (EUR)", ylabel="Region")
+right.plot([3, 3, 3], [1, 2, 4])
+right.set_ylabel("Depth [m]")
+plt.show()
+"""
+    bars, line = sandbox.run_code(code).results[0].chart.elements
+    assert [(bar.label, bar.value) for bar in bars.elements] == [("north", 8), ("south", 4)]
+    assert (bars.x_label, bars.x_unit, bars.y_unit) == ("Region", None, "EUR")
+    assert (line.y_unit, line.elements[0].points) == ("m", [(3, 1), (3, 2), (3, 4)])
+
+    save = "from PIL import Image; Image.new('RGB', (2, 2)).save('dot.png')"
+    (image,) = sandbox.run_code(save).results
+    assert Image.open(io.BytesIO(base64.b64decode(image.png))).size == (2, 2)
+    assert sandbox.files.exists("dot.png")
+
+
+def test_other_frontends_get_none_of_e2bs_formats(sandbox, server):
+    sandbox.run_code("from PIL import Image")
+    code = "Image.new('RGB', (2, 2)).save('dot.png'); [1]"
+    result = server.http.post(f"/v1/sessions/{sandbox.sandbox_id}/run", json={"code": code}).json()
+    assert [output["data"] for output in result["outputs"]] == [{"text/plain": "[1]"}]
+
+
+def test_contexts_have_their_own_variables_and_share_the_files(sandbox):
+    sandbox.files.write("data/n", "5")
+    sandbox.run_code("x = 'main'")
+    context = sandbox.create_code_context(cwd="/home/user/data")
+    main, listed = sandbox.list_code_contexts()
+    assert (main.language, listed) == ("python", context)
+    assert sandbox.run_code("x", context=context).error.name == "NameError"
+    run = sandbox.run_code("x = [int(open('n').read())]; x", context=context)
+    assert (run.results[0].json, run.execution_count) == ([5], 2)
+    assert sandbox.run_code("x", context=main).text == "main"
+
+    sandbox.restart_code_context(main)
+    assert sandbox.run_code("x").error.name == "NameError"
+    assert sandbox.run_code("x", context=context).text == "[5]"
+    sandbox.restart_code_context(context)
+    assert sandbox.run_code("x", context=context).error.name == "NameError"
+    assert sandbox.files.read("data/n") == "5"
+
+    sandbox.remove_code_context(context)
+    assert sandbox.list_code_contexts() == [main]
+    for call in (sandbox.remove_code_context, lambda each: sandbox.run_code("1", context=each)):
+        with pytest.raises(e2b.NotFoundException, match=context.id):
+            call(context)
+    with pytest.raises(e2b.SandboxException, match="nowhere"):
+        sandbox.create_code_context(cwd="nowhere")
+
+
+def test_languages(pointed):
+    with Sandbox.create(envs={"A": "lasting"}) as sandbox:
+
+        def bash(code, **options):
+            return "".join(sandbox.run_code(code, language="bash", **options).logs.stdout)
+
+        assert bash("n=1; echo $A; pwd", envs={"A": "it's $once"}) == "it's $once\n/home/user\n"
+        assert bash("echo $A $n") == "lasting 1\n"
+        contexts = sandbox.list_code_contexts()
+        assert [context.language for context in contexts] == ["python", "bash"]
+        assert sandbox.run_code("echo $n", context=contexts[1]).logs.stdout == ["1\n"]
+        assert "image build" in sandbox.run_code("1", language="js").error.value
+        with pytest.raises(e2b.NotFoundException, match="image build"):
+            sandbox.create_code_context(language="js")
 
 
 def test_output_arrives_while_the_cell_runs_and_a_timeout_stops_it(sandbox):
@@ -114,50 +188,12 @@ def test_files(sandbox):
         (lambda: files.list("big"), "not a folder"),
         (lambda: files.make_dir("big"), "in the way"),
         (lambda: files.rename("new", "a"), "not empty"),
-        (lambda: files.write("x", bytes(14 * 2**20)), "No space left"),
         (lambda: files.write("x", bytes(40 * 2**20), gzip=True), "workspace holds 16 MiB"),
     ]:
         with pytest.raises(e2b.SandboxException, match=cause):
             call()
-
-
-def test_commands_run_inside_and_leave_the_namespace_alone(sandbox):
-    state = "print(sorted(n for n in globals() if not n.startswith('_i')), _, os.getcwd())"
-    sandbox.run_code("import os; exec = names = 5; os.chdir('/tmp'); 'last'")
-    before, lines = sandbox.run_code(state), []
-    done = sandbox.commands.run("id -u; pwd; cat; echo é >&2", on_stdout=lines.append)
-    assert (done.stdout, done.stderr, done.exit_code) == ("10001\n/workspace\n", "é\n", 0)
-    assert "".join(lines) == done.stdout
-    assert sandbox.commands.run("pwd", cwd="/tmp").stdout == "/tmp\n"
-    assert sandbox.commands.run("python -c 'print(6 * 7)'", user="root").stdout == "42\n"
-    for command, options, code in [("exit 3", {}, 3), ("nope", {}, 127), ("ls", {"cwd": "x"}, 127)]:
-        with pytest.raises(e2b.CommandExitException) as caught:
-            sandbox.commands.run(command, **options)
-        assert caught.value.exit_code == code
-    flood = sandbox.commands.run("yes | head -c 20000000; echo end")
-    assert len(flood.stdout) < 1.1 * 2**20
-    assert flood.stdout.endswith("end\n")
-    after = sandbox.run_code(state)
-    assert "".join(after.logs.stdout) == "".join(before.logs.stdout)
-    assert after.execution_count == before.execution_count + 1
-
-
-def test_commands_in_the_background_timed_out_and_killed(sandbox):
-    sandbox.run_code("x = 1")
-    sandbox.commands.run("sleep 0.2; echo done > result", background=True).disconnect()
-    assert sandbox.run_code("open('result').read().strip()").text == "done"
-    with pytest.raises(e2b.TimeoutException):
-        sandbox.commands.run("sleep 50 & sleep 51", timeout=1)
-    handle = sandbox.commands.run("touch started; sleep 52", background=True)
-    eventually(lambda: sandbox.files.exists("started"))
-    assert [process.pid for process in sandbox.commands.list()] == [handle.pid]
-    assert handle.kill()
-    with pytest.raises(e2b.CommandExitException) as caught:
-        handle.wait()
-    assert caught.value.exit_code == 137
-    assert not handle.kill()
-    assert "sleep" not in sandbox.commands.run("cat /proc/[0-9]*/comm; true").stdout
-    assert sandbox.run_code("x").text == "1"
+    with pytest.raises(e2b.NotEnoughSpaceException, match="No space left"):
+        files.write("x", bytes(14 * 2**20))
 
 
 def test_listing_timeouts_and_the_end(pointed, server):
@@ -177,9 +213,9 @@ def test_listing_timeouts_and_the_end(pointed, server):
     eventually(lambda: not second.is_running())
     killer = threading.Thread(target=first.kill)
     code = "print(1); import time; time.sleep(50)"
-    run = first.run_code(code, on_stdout=lambda line: "1" in line.line and killer.start())
+    with pytest.raises(e2b.TimeoutException, match="killed while the request was in progress"):
+        first.run_code(code, on_stdout=lambda line: "1" in line.line and killer.start())
     killer.join()
-    assert "closed" in run.error.value
     assert not first.kill()
     for call in (first.run_code, first.files.read, first.files.list, first.commands.run):
         with pytest.raises(e2b.TimeoutException, match="was not found"):
@@ -207,8 +243,9 @@ async def test_the_async_client(pointed):
         assert await sandbox.files.read("m") == "20"
         with pytest.raises(e2b.TimeoutException):
             await sandbox.run_code("import time; time.sleep(50)", timeout=0.5)
-        with pytest.raises(e2b.SandboxException, match="does not support"):
-            await sandbox.create_code_context()
+        assert await sandbox.pause()
+        await sandbox.connect()
+        assert (await sandbox.run_code("n")).text == "20"
         await sandbox.set_timeout(100)
     assert not await sandbox.is_running()
 
@@ -216,23 +253,13 @@ async def test_the_async_client(pointed):
 def test_what_is_not_supported_says_so(sandbox, server):
     for path in ("/volumes", "/secrets", "/v3/templates"):
         assert "does not support" in server.http.post(path).json()["message"]
-    (context,) = sandbox.list_code_contexts()
-    assert sandbox.run_code("1", context=context).text == "1"
     for call in [
-        sandbox.create_code_context,
-        lambda: sandbox.restart_code_context(context),
-        lambda: sandbox.remove_code_context(context),
-        lambda: sandbox.run_code("1", language="js"),
-        lambda: sandbox.commands.run("cat", stdin=True),
-        lambda: sandbox.commands.connect(1),
         lambda: sandbox.pty.create(e2b.PtySize(rows=9, cols=9)),
         lambda: sandbox.files.watch_dir("."),
-        sandbox.pause,
-        sandbox.fork,
         sandbox.get_metrics,
-        sandbox.create_snapshot,
+        lambda: sandbox.remove_code_context("python"),
         lambda: Sandbox.create("my-template"),
-        lambda: Sandbox.create(lifecycle={"on_timeout": "pause"}),
+        lambda: Sandbox.create(network={"mask_request_host": "api.invalid"}),
     ]:
         with pytest.raises(e2b.SandboxException, match="kernelpool does not support"):
             call()
@@ -274,7 +301,8 @@ def test_bad_requests_get_a_4xx_and_files_are_downloads(sandbox, server):
     rpcs = ["Stat", "ListDir", "MakeDir", "Remove", "Move"]
     for path in [
         *("/v2/sandboxes", f"/sandboxes/{sandbox.sandbox_id}/timeout", "/execute", "/files"),
-        *("/process.Process/Start", "/process.Process/SendSignal"),
+        *(f"/sandboxes/{sandbox.sandbox_id}/{call}" for call in ("fork", "connect")),
+        *(f"/process.Process/{name}" for name in ("Start", "SendSignal", "SendInput", "Connect")),
         *(f"/filesystem.Filesystem/{name}" for name in rpcs),
     ]:
         odd = b'{"timeout": 1e99, "code": 1, "path": "\\u0000"}'
@@ -294,30 +322,43 @@ def test_bad_requests_get_a_4xx_and_files_are_downloads(sandbox, server):
     assert page.headers["content-type"] == "application/octet-stream"
 
 
+def test_errors_have_the_codes_of_connect_by_which_the_javascript_sdk_goes(sandbox, server):
+    headers = {"E2b-Sandbox-Id": sandbox.sandbox_id}
+
+    def code(call, body):
+        return server.http.post(call, json=body, headers=headers).json()["code"]
+
+    assert code("/filesystem.Filesystem/Stat", {"path": "missing"}) == "not_found"
+    assert code("/filesystem.Filesystem/MakeDir", {"path": "."}) == "already_exists"
+    assert code("/process.Process/SendSignal", {"process": {"pid": 1}}) == "not_found"
+    sandbox.kill()
+    assert code("/process.Process/List", {}) == "unavailable"
+    start = b'{"process": {"cmd": "true"}}'
+    reply = server.http.post(
+        "/process.Process/Start",
+        content=struct.pack(">BI", 0, len(start)) + start,
+        headers=headers | {"Content-Type": "application/connect+json"},
+    )
+    assert (reply.status_code, reply.content[0]) == (200, 2)
+    assert json.loads(reply.content[5:])["error"]["code"] == "unavailable"
+
+
+def test_keepalives_do_not_hold_off_a_calls_timeout(sandbox, server, monkeypatch):
+    monkeypatch.setattr("kernelpool.server.v1.streams.PING_SECONDS", 0.05)
+    forever = "import time; time.sleep(200)"
+    headers = {"E2b-Sandbox-Id": sandbox.sandbox_id}
+    with server.http.stream("POST", "/execute", json={"code": forever}, headers=headers) as reply:
+        assert json.loads(next(reply.iter_lines())) == {"type": "keepalive"}
+    with pytest.raises(e2b.TimeoutException):
+        sandbox.run_code(forever, timeout=0.5)
+    assert sandbox.commands.run("sleep 0.3; echo done").stdout == "done\n"
+
+
 def test_a_reader_that_stalls_holds_up_nobody(sandbox, server):
     code = "for _ in range(14): display({'text/html': 'x' * 2**20}, raw=True)\nx = 1"
     headers = {"E2b-Sandbox-Id": sandbox.sandbox_id}
     with server.http.stream("POST", "/execute", json={"code": code}, headers=headers):
         assert sandbox.run_code("x").text == "1"
-
-
-def test_the_pools_limits_hold(small_server, monkeypatch):
-    point_at(small_server, monkeypatch)
-    with Sandbox.create() as sandbox:
-        with pytest.raises(e2b.RateLimitException, match="1 of 1 leased"):
-            Sandbox.create(retries=0)
-        sandbox.run_code("x = 1")
-        with pytest.raises(e2b.TimeoutException, match="service's 3 s limit"):
-            sandbox.commands.run("trap '' INT; sleep 50", timeout=0)
-        assert sandbox.run_code("x").text == "1"
-        assert sandbox.run_code("while True: pass", timeout=0).error.name == "Timeout"
-
-
-def test_a_command_is_under_the_memory_limit(sandbox):
-    with pytest.raises(e2b.CommandExitException, match="Out of memory") as caught:
-        sandbox.commands.run("""python -c 'b"x" * 2**30'""")
-    assert caught.value.exit_code == 137
-    assert sandbox.commands.run("echo back").stdout == "back\n"
 
 
 def test_logs_come_in_whole_lines(sandbox, monkeypatch):
@@ -326,13 +367,3 @@ def test_logs_come_in_whole_lines(sandbox, monkeypatch):
     *lines, last = sandbox.run_code(code).logs.stdout
     assert all(line.endswith(" of many\n") for line in lines)
     assert ("".join(lines).count("\n"), last) == (5000, "no newline")
-
-
-def test_no_internet_is_refused_where_hosts_are_allowed(pool_options, monkeypatch):
-    monkeypatch.setenv("NO_PROXY", "*")
-    monkeypatch.setenv("no_proxy", "*")
-    with Server(**pool_options | {"allow_hosts": ["api.invalid"]}) as server:
-        point_at(server, monkeypatch)
-        with pytest.raises(e2b.SandboxException, match="--allow-hosts"):
-            Sandbox.create(allow_internet_access=False)
-        assert Sandbox.create().get_info().allow_internet_access is True

@@ -17,7 +17,7 @@ from .sanitize import Content
 Emit = Callable[[Message], None]
 
 EXIT_COMMANDS = ("exit", "quit", "exit()", "quit()")
-_ERROR_NAMES = {
+ERROR_NAMES = {
     "timeout": "Timeout",
     "oom": "OutOfMemory",
     "crashed": "Crashed",
@@ -143,7 +143,7 @@ class Executor:
             self._history.add(self.count, code, result.value)
         if silent:
             self._keep_loss(result)
-        elif result.status in _ERROR_NAMES:
+        elif result.status in ERROR_NAMES:
             emit(Message("error", sanitize.published("error", reply) or {}))
         else:
             _warn(emit, result.notice)
@@ -188,7 +188,7 @@ class Executor:
         if cell.reply is None:
             self._counting_in = ""  # we counted a cell that the kernel may never have seen
         reply = sanitize.reply("execute_request", cell.reply or {})
-        if name := _ERROR_NAMES.get(result.status):
+        if name := ERROR_NAMES.get(result.status):
             reply |= failure(name, result.notice or name, reply.get("traceback"))
         return result, reply
 

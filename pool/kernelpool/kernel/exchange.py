@@ -36,6 +36,9 @@ class Message:
     def is_structured(self) -> bool:
         return _STRUCTURED in self.content
 
+    def with_e2b_formats(self) -> Message:
+        return Message(self.type, self.content | {_STRUCTURED: "e2b"})
+
     @classmethod
     def execute(
         cls,

@@ -21,7 +21,7 @@ RETRY_SECONDS = 60.0
 
 class Hibernator:
     def __init__(self, tasks: Tasks) -> None:
-        self.suspending: dict[LocalSession, asyncio.Task[None]] = {}
+        self.suspending: dict[LocalSession, asyncio.Task[Exception | None]] = {}
         self._tasks = tasks
         self._loop = asyncio.get_running_loop()
         self._few = asyncio.Semaphore(4)
@@ -54,10 +54,19 @@ class Hibernator:
         while self.suspending:
             await asyncio.wait(self.suspending.values())
 
+    async def suspend_now(self, session: LocalSession) -> None:
+        """For a caller who asked for it. If the session stays awake, this raises the reason."""
+        self.suspend(session, insist=False)
+        if error := await asyncio.shield(self.suspending[session]):
+            raise error
+        session.check_open()
+        if not session.lifecycle.asleep:
+            raise KernelPoolError("The session stays awake, as a call is using it. Try again.")
+
     def suspend(self, session: LocalSession, *, insist: bool, closing: bool = False) -> None:
         earlier, last_used = self.suspending.get(session), session.expiry.last_used
 
-        async def run() -> None:
+        async def run() -> Exception | None:
             try:
                 if earlier:
                     await settled(earlier, None)
@@ -70,9 +79,11 @@ class Hibernator:
                 elif not session.closed:
                     log.warning("a session could not be put to sleep, and stays awake: %s", error)
                 self._failed[session] = self._loop.time()
+                return error
             finally:
                 if self.suspending[session] is asyncio.current_task():
                     del self.suspending[session]
+            return None
 
         # Not in the trace, or under the request id, of the caller that it makes room for.
         self.suspending[session] = contextvars.Context().run(self._tasks.spawn, run())

@@ -75,7 +75,7 @@ class Leases:
         self._store = store
         self._tasks = tasks
         self._observers = observers
-        self._hibernator = Hibernator(tasks)
+        self.hibernator = Hibernator(tasks)
         self._loop = asyncio.get_running_loop()
         self._room_check: asyncio.Handle | None = None
         self._opening: dict[str, asyncio.Future[None]] = {}
@@ -251,7 +251,7 @@ class Leases:
     def _make_room(self) -> None:
         self._room_check = None
         if self.admission.waiting:
-            self._hibernator.make_room(self.live, self.admission)
+            self.hibernator.make_room(self.live, self.admission)
             self._room_check = self._loop.call_later(ROOM_CHECK_SECONDS, self._make_room)
 
     def _busy(self, limit: BusyLimit, slot: Slot, waited: bool = True) -> PoolBusy:
@@ -302,7 +302,7 @@ class Leases:
     def session_idle(self, session: LocalSession) -> None:
         if self._store and session.key is not None:
             session.expiry.start()  # in case it stays awake
-            self._hibernator.suspend(session, insist=True)
+            self.hibernator.suspend(session, insist=True)
         else:
             session.end("idle")
 
@@ -326,6 +326,6 @@ class Leases:
         for session in list(self.live):
             if session.key is None or not self._store:
                 session.end("pool_closed")
-        await self._hibernator.close(self.live)
+        await self.hibernator.close(self.live)
         for session in list(self._by_key.values()):
             session.end("pool_closed")

@@ -93,6 +93,10 @@ class LocalPool:
         sleeping = await self._leases.asleep() if asleep else []
         return [*self._leases.live, *sleeping]
 
+    async def suspend(self, session: LocalSession) -> None:
+        """Put a keyed session to sleep in the store, or raise why it stays awake."""
+        await self._leases.hibernator.suspend_now(session)
+
     async def why_gone(self, key: str) -> Closed | None:
         return await self._leases.why_gone(key)
 

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 MAX_BODY = 4 * MAX_CODE_BYTES  # JSON's escapes make code longer
 TENANT = "kernelpool.tenant"
+CLOSE = "kernelpool.close"  # in a scope's state: what closes its connection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,12 @@ def new_api(render: Callable[[Problem], Response] = as_json, **options: Any) -> 
 def tenant_of(connection: HTTPConnection) -> Tenant:
     tenant: Tenant = connection.scope[TENANT]
     return tenant
+
+
+async def hang_up(request: Request) -> None:
+    """Cut a reply short. Under `while_connected` this ends as if the client had gone."""
+    request.scope["state"][CLOSE]()
+    await asyncio.Future()
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:

@@ -13,7 +13,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..wire import socket_options
 from .app import create_app
-from .frontend import MAX_BODY
+from .frontend import CLOSE, MAX_BODY
 from .logs import log_events
 from .service import Service
 
@@ -44,6 +44,7 @@ class _Http(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app_state = self.app_state | {CLOSE: transport.close}
         self._watch(object())
 
     def _watch(self, idle_after: object) -> None:

@@ -2,49 +2,48 @@
 
 from __future__ import annotations
 
-from fastapi import Request, Response
+from fastapi import APIRouter, Request
 from starlette.types import Scope
 
 from ...limits import MIB
 from ..frontend import MAX_BODY, Frontend, new_api
-from ..problems import Json, Problem
 from ..service import Service
-from . import commands, control, execute, files
-from .sandboxes import SANDBOX_PATHS, Sandboxes, unsupported
+from . import commands, contexts, control, copies, execute, files, rpc
+from .errors import render, unsupported
+from .sandboxes import KEY_HEADER, SANDBOX_PATHS, Sandboxes
 
-_CONTROL_PATHS = ("/sandboxes", "/v2")
-_REFUSED_PATHS = ("/v3", "/templates", "/default-templates", "/snapshots", "/volumes", "/secrets")
+_CONTROL_PATHS = ("/sandboxes", "/v2", "/snapshots", "/templates")
+_REFUSED_PATHS = ("/v3", "/default-templates", "/volumes", "/secrets")
+_UPLOAD_PATHS = ("/files", "/process.Process/StreamInput")
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
 def frontend(service: Service) -> Frontend:
-    api = new_api(_render)
+    api = new_api(render)
     api.state.sandboxes = sandboxes = Sandboxes(service)
-    for module in (control, execute, files, commands):
+    for module in (control, copies, execute, contexts, files, commands):
         api.include_router(module.router)
+    api.include_router(files.rpc_router)
+    other_calls = APIRouter(route_class=rpc.Route)
+    other_calls.post("/filesystem.Filesystem/{path:path}")(_refuse)
+    other_calls.post("/process.Process/{path:path}")(_refuse)
+    api.include_router(other_calls)
+    api.api_route("/{path:path}", methods=_METHODS)(_refuse)
 
-    @api.api_route("/{path:path}", methods=_METHODS)
-    async def refuse(request: Request, path: str) -> None:
-        raise unsupported(f"{request.method} /{path:.100}")
+    largest = max(each.limits.workspace for each in service.settings.by_profile().values())
 
     def max_body(scope: Scope) -> int:
-        return service.settings.limits.workspace + MIB if scope["path"] == "/files" else MAX_BODY
+        return largest + MIB if scope["path"] in _UPLOAD_PATHS else MAX_BODY
 
     return Frontend(
         app=api,
         paths=(*_CONTROL_PATHS, *SANDBOX_PATHS, *_REFUSED_PATHS),
-        token_header="x-api-key",
+        token_header=KEY_HEADER,
         credential=sandboxes.tenant_by_access_token,
         max_body=max_body,
-        render=_render,
+        render=render,
     )
 
 
-def _render(problem: Problem) -> Response:
-    status, message = problem.status_code, problem.message
-    if status == 410:
-        # By this status and these words the SDK knows that a sandbox has ended.
-        status, message = 502, f"The sandbox was not found. {message}"
-    elif status == 401:
-        message += " E2B's SDK takes it from E2B_API_KEY. Signed URLs are not supported."
-    return Json({"code": status, "message": message}, status, problem.headers)
+async def _refuse(request: Request) -> None:
+    raise unsupported(f"{request.method} {request.url.path:.100}")

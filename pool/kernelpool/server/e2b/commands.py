@@ -1,42 +1,29 @@
-"""`commands.run`, over Connect's JSON protocol.
+"""`sandbox.commands`, on the session's processes. As on E2B, one goes on if its client hangs up."""
 
-A command is a silent cell, so it has a cell's turn, deadline and caps. As on E2B, it goes on when
-its client hangs up.
-"""
-
-import asyncio
 import base64
-import itertools
-import posixpath
-import struct
+from collections.abc import AsyncGenerator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import Base64Bytes, BaseModel, Field
 
-from ...relay import OutputSink, Running, relay
-from ...result import Output, Result
-from ...session.execution.cell import Cell
-from ...spec import WORKSPACE
-from ...text import one_line
-from ...wire import to_json
+from ...arguments import CommandArguments
+from ...session.execution.process import LocalProcess
+from ..frontend import while_connected
 from ..parsing import parse
-from ..problems import EXPECTED, RETRY_SOON, Problem, problem_of
-from ..v1.streams import StreamedResponse
+from ..problems import Problem
+from . import rpc
+from .errors import unsupported
 from .files import at_home
-from .sandboxes import Sandbox, Text, Variables, addressed, answer_of, call_inside, unsupported
+from .sandbox import FOREVER, Sandbox
+from .sandboxes import Text, Variables, addressed
 
-router = APIRouter(prefix="/process.Process")
+router = APIRouter(prefix="/process.Process", route_class=rpc.Route)
 
-MAX_COMMANDS = 64  # running or waiting, in one sandbox
-MAX_START_BYTES = 2**20
-_ENVELOPE = struct.Struct(">BI")  # flags, and the length of the JSON that follows
-_LAST = 2
-# Handles, not the sandbox's own pids: a command has none until its turn comes.
-_pids = itertools.count(100_000)
+_SIGNALS = {"SIGNAL_SIGKILL": 9, "SIGNAL_SIGTERM": 15}
 
 
-class Process(BaseModel):
+class Command(BaseModel):
     cmd: Annotated[Text, Field(min_length=1)]
     args: list[Text] = []
     envs: Variables = {}
@@ -44,7 +31,7 @@ class Process(BaseModel):
 
 
 class Start(BaseModel):
-    process: Process
+    process: Command
     pty: Any = None
     stdin: bool = False
 
@@ -53,114 +40,144 @@ class Selector(BaseModel):
     pid: int
 
 
-class Signal(BaseModel):
+class Selected(BaseModel):
     process: Selector
+
+    def find(self, sandbox: Sandbox) -> LocalProcess:
+        for process in sandbox.session.processes.list():
+            if process.running and process.pid == self.process.pid:
+                return process
+        raise Problem(404, f"No command with the pid {self.process.pid} is running.")
+
+
+class Signal(Selected):
+    signal: str = "SIGNAL_SIGKILL"
+
+
+class Input(BaseModel):
+    stdin: Base64Bytes
+
+
+class Data(BaseModel):
+    input: Input
+
+
+class SendInput(Selected, Data):
+    pass
+
+
+class StreamInput(BaseModel):
+    start: Selected | None = None
+    data: Data | None = None
 
 
 @router.post("/Start")
 async def start(
     request: Request,
-    connect_timeout_ms: Annotated[int | None, Header(ge=0, lt=10**10)] = None,
+    connect_timeout_ms: Annotated[int, Header(ge=0, lt=10**10)] = 0,
 ) -> Response:
-    wanted, sandbox = parse(Start, _unwrap(await request.body())), addressed(request)
-    if wanted.pty is not None or wanted.stdin:
-        raise unsupported("terminals or a command's stdin", "Redirect its input from a file.")
-    if len(sandbox.commands) >= MAX_COMMANDS:
-        message = f"{MAX_COMMANDS} commands are waiting in this sandbox. Let some end first"
-        raise Problem(429, message, headers=RETRY_SOON)
-    command = _Command(sandbox, wanted.process, (connect_timeout_ms or 0) / 1000)
-    return StreamedResponse(
-        lambda write: relay(command.start, lambda message: write(_wrap(message))),
-        "application/connect+json",
+    wanted, sandbox = parse(Start, await rpc.one_message(request)), await addressed(request)
+    if wanted.pty is not None:
+        raise unsupported("terminals", "Use commands.run(stdin=True).")
+    command = wanted.process
+    arguments = CommandArguments(
+        [command.cmd, *command.args],
+        stdin=None if wanted.stdin else b"",
+        cwd=at_home(command.cwd) or None,
+        env=command.envs,
+        timeout=sandbox.tenant.cap_timeout(connect_timeout_ms / 1000 or FOREVER),
     )
+    try:
+        process = await sandbox.session.spawn(arguments)
+    except (FileNotFoundError, NotADirectoryError) as error:  # of its `cwd`
+        raise Problem(400, str(error)) from None
+    return rpc.event_stream(_events(sandbox, process, 0))
+
+
+@router.post("/Connect")
+async def connect(request: Request) -> Response:
+    wanted, sandbox = parse(Selected, await rpc.one_message(request)), await addressed(request)
+    process = wanted.find(sandbox)
+    return rpc.event_stream(_events(sandbox, process, process.offset))
+
+
+async def _events(
+    sandbox: Sandbox, process: LocalProcess, since: int
+) -> AsyncGenerator[object, None]:
+    session = sandbox.session
+    yield {"start": {"pid": process.pid}}
+    async for chunk in process.chunks(since):
+        yield _data(chunk.stream, chunk.data)
+    result = await process.ended()
+    session.check_open()
+    if result.status == "timeout":
+        seconds = process.arguments.timeout
+        whose = (
+            "the tenant's max_timeout" if seconds == sandbox.tenant.max_timeout else "its timeout"
+        )
+        raise Problem(504, f"The command was stopped at {whose}, {seconds:g} s")
+    if result.status == "interrupted" and sandbox.paused:
+        raise Problem(410, "It was paused, which ends its commands")
+    if result.notice and result.status in ("oom", "crashed"):
+        yield _data("stderr", f"[kernelpool] {result.notice}\n".encode())
+    code = result.exit_code
+    end = {"exitCode": code, "exited": True, "status": f"exit status {code}"}
+    yield {"end": end | ({"error": end["status"]} if code else {})}
+
+
+def _data(stream: str, data: bytes) -> dict[str, Any]:
+    return {"data": {stream: base64.b64encode(data).decode()}}
 
 
 @router.post("/List")
 async def list_commands(request: Request) -> Any:
-    commands = addressed(request).commands
-    return {"processes": [{"pid": pid, "config": config} for pid, (config, _) in commands.items()]}
+    processes = (await addressed(request)).session.processes.list()
+    return {"processes": [_describe(process) for process in processes if process.running]}
+
+
+def _describe(process: LocalProcess) -> dict[str, Any]:
+    given = process.arguments
+    cmd, *args = ["bash", "-c", given.command] if isinstance(given.command, str) else given.command
+    config = {"cmd": cmd, "args": args, "envs": given.env, "cwd": given.cwd}
+    return {"pid": process.pid, "config": config}
 
 
 @router.post("/SendSignal")
-async def kill(request: Request, wanted: Signal) -> Any:
-    if not (found := addressed(request).commands.get(wanted.process.pid)):
-        raise Problem(404, "No command with this pid is running.")
-    found[1].halt()
+async def send_signal(request: Request, wanted: Signal) -> Any:
+    if wanted.signal not in _SIGNALS:
+        raise unsupported(f"the signal {wanted.signal!r:.40}")
+    await wanted.find(await addressed(request)).kill(_SIGNALS[wanted.signal])
     return {}
 
 
-def _unwrap(body: bytes) -> bytes:
-    if len(body) > MAX_START_BYTES:
-        raise Problem(400, "The command is over 1 MiB. Write it to a file, and run that.")
-    size = len(body) - _ENVELOPE.size
-    if size < 0 or _ENVELOPE.unpack_from(body) != (0, size):
-        raise Problem(400, "The body must be one uncompressed Connect message, as JSON.")
-    return body[_ENVELOPE.size :]
+@router.post("/SendInput")
+async def send_input(request: Request, wanted: SendInput) -> Any:
+    process = wanted.find(await addressed(request))
+    await while_connected(request, _write(process, wanted.input.stdin))
+    return {}
 
 
-def _wrap(message: dict[str, Any]) -> bytes:
-    body = to_json(message)
-    return _ENVELOPE.pack(0 if "event" in message else _LAST, len(body)) + body
+@router.post("/StreamInput")
+async def stream_input(request: Request) -> Response:
+    sandbox, process = await addressed(request), None
+    async for message in rpc.messages(request):
+        wanted = parse(StreamInput, message)
+        process = wanted.start.find(sandbox) if wanted.start else process
+        if not process:
+            raise Problem(400, "The stream must begin with `start`.")
+        if wanted.data:
+            await _write(process, wanted.data.input.stdin)
+    return rpc.one_reply({})
 
 
-class _Command:
-    def __init__(self, sandbox: Sandbox, process: Process, seconds: float) -> None:
-        self._sandbox, self._seconds, self._pid = sandbox, seconds, next(_pids)
-        argv, folder = [process.cmd, *process.args], posixpath.join(WORKSPACE, at_home(process.cwd))
-        note = f"# Command: {one_line(argv[-1])}"  # for the session's notebook
-        request = call_inside("run", argv, process.envs, folder, note=note)
-        # "interrupt": a slow command should not cost the variables.
-        timeout = sandbox.session.settings.timeout
-        self._cell = Cell(request, timeout, on_timeout="interrupt")
-        sandbox.commands[self._pid] = (process.model_dump(exclude_defaults=True), self._cell)
+async def _write(process: LocalProcess, data: bytes) -> None:
+    try:
+        await process.write(data)
+    except BrokenPipeError:
+        raise Problem(400, "The command's stdin is closed. Start it with stdin=True.") from None
 
-    def start(self, send: OutputSink | None) -> Running[None]:
-        assert send
-        self._send: OutputSink = send
-        send({"event": {"start": {"pid": self._pid}}})
-        return Running(self._sandbox.tasks.spawn(self._run()), abandon=lambda: None)
 
-    async def _run(self) -> None:
-        sandbox, seconds, loop = self._sandbox, self._seconds, asyncio.get_running_loop()
-        clock = loop.call_later(seconds, self._cell.halt) if seconds else None
-        try:
-            async with sandbox.turn:
-                await sandbox.set_variables({})
-                result = await sandbox.session.request(self._cell, self._on_output)
-            sandbox.session.check_open()
-            self._conclude(result, overdue=bool(clock and loop.time() >= clock.when()))
-        except EXPECTED as error:
-            problem = problem_of(error)
-            if problem.status_code == 410:
-                self._fail("unavailable", f"The sandbox was not found. {problem.message}")
-            else:
-                self._fail("aborted", problem.message)
-        finally:
-            if clock:
-                clock.cancel()
-            del sandbox.commands[self._pid]
-
-    def _conclude(self, result: Result, overdue: bool) -> None:
-        if result.status == "timeout":
-            limit = self._sandbox.session.settings.timeout
-            message = f"The command reached the service's {limit:g} s limit (serve --timeout)"
-            return self._fail("deadline_exceeded", message)
-        if overdue and self._cell.halted:
-            return self._fail("deadline_exceeded", "The command was stopped at its timeout")
-        if result.notice and (result.status != "interrupted" or result.state != "kept"):
-            self._print("stderr", f"[kernelpool] {result.notice}\n")
-        if (code := answer_of(self._cell)) is None:
-            code = result.exit_code or 1
-        end = {"exitCode": code, "exited": True, "status": f"exit status {code}"}
-        self._send({"event": {"end": end | ({"error": end["status"]} if code else {})}})
-        return self._send({})
-
-    def _on_output(self, output: Output) -> None:
-        if output["output_type"] == "stream":
-            self._print(output["name"], output["text"])
-
-    def _print(self, stream: str, text: str) -> None:
-        self._send({"event": {"data": {stream: base64.b64encode(text.encode()).decode()}}})
-
-    def _fail(self, code: str, message: str) -> None:
-        self._send({"error": {"code": code, "message": message}})
+@router.post("/CloseStdin")
+async def close_stdin(request: Request, wanted: Selected) -> Any:
+    await wanted.find(await addressed(request)).close_stdin()
+    return {}

@@ -1,7 +1,7 @@
-"""Creating, finding and ending sandboxes."""
+"""Creating, finding, pausing and ending sandboxes."""
 
 import math
-from datetime import datetime, timezone
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -9,78 +9,122 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import AwareDatetime, BaseModel, Field
 
 from ...config import Settings
-from ...limits import KIB, MIB, format_size
+from ...groups import DEFAULT_PROFILE
+from ...limits import MIB, format_size
 from ..frontend import tenant_of, while_connected
 from ..problems import Json, Problem
-from .sandboxes import Sandbox, Variables, addressed, sandboxes_of, unsupported
+from .errors import unsupported
+from .files import HOME
+from .network import Network
+from .sandbox import Facts, Sandbox
+from .sandboxes import Variables, access_token, addressed, named, sandboxes_of
 
 router = APIRouter()
 
 # The SDK chooses its features by this. It streams uploads, and itself refuses file metadata.
 ENVD_VERSION = "0.5.7"
-TEMPLATES = ("code-interpreter-v1", "base")
+DEFAULT_TEMPLATES = ("code-interpreter-v1", "base")
 DEFAULT_SECONDS = 300
-MAX_SETTINGS_BYTES = 256 * KIB  # they are held for as long as the sandbox lives
 
 Seconds = Annotated[int, Field(ge=0, lt=2**31)]
+Limit = Annotated[int, Query(ge=1)]
+NextToken = Annotated[int, Query(alias="nextToken", ge=0)]
 
 
 class Timeout(BaseModel):
     timeout: Seconds
 
 
-class Connect(BaseModel):
-    timeout: Seconds = DEFAULT_SECONDS
+class Pause(BaseModel):
+    memory: bool = True
 
 
-class NewSandbox(Connect):
-    templateID: str = TEMPLATES[0]
-    metadata: dict[str, str] | None = None
-    envVars: Variables | None = None
+class Size(BaseModel):
     cpuCount: int = 0
     memoryMB: int = 0
-    allow_internet_access: bool | None = None
-    autoPause: Any = None
-    mcp: Any = None
-    network: Any = None
-    iam: Any = None
-    volumeMounts: Any = None
 
-    def check(self, settings: Settings) -> None:
-        if self.templateID not in TEMPLATES:
-            advice = "Leave it out, and choose the image with `kernelpool serve --image`."
-            raise unsupported(f"the template {self.templateID!r:.60}", advice)
-        for name in ("autoPause", "mcp", "network", "iam", "volumeMounts"):
-            if getattr(self, name):
-                raise unsupported(f"the option {name}", "Leave it out.")
-        if self.allow_internet_access is False and settings.allow_hosts:
-            advice = "Every sandbox here can reach its hosts; use a service that has none."
-            raise unsupported("allow_internet_access=False on a service with --allow-hosts", advice)
+    def check_size(self, settings: Settings) -> None:
         limits = settings.limits
         if self.cpuCount > math.ceil(limits.cpus) or self.memoryMB * MIB > limits.memory:
             raise Problem(
                 400,
-                f"A sandbox here has {limits.cpus:g} CPU and {format_size(limits.memory)}. "
-                "Ask for no more, or start the service with higher limits.",
+                f"This sandbox has {limits.cpus:g} CPU and {format_size(limits.memory)}. "
+                "Ask for no more, or name a profile with higher limits as the template.",
             )
+
+
+class Connect(Size, Pause):
+    timeout: Seconds = DEFAULT_SECONDS
+
+
+class AutoResume(BaseModel):
+    enabled: bool = False
+
+
+class NewSandbox(Size):
+    templateID: str = DEFAULT_TEMPLATES[0]
+    timeout: Seconds = DEFAULT_SECONDS
+    metadata: dict[str, str] | None = None
+    envVars: Variables | None = None
+    allow_internet_access: bool | None = None
+    network: Network | None = None
+    autoPause: bool | None = None
+    autoPauseMemory: bool = True
+    autoResume: AutoResume | None = None
+    pausedRetentionSeconds: Any = None
+    mcp: Any = None
+    iam: Any = None
+    volumeMounts: Any = None
+
+    def facts(self, idempotency_key: str | None) -> Facts:
+        for name in ("pausedRetentionSeconds", "mcp", "iam", "volumeMounts"):
+            if getattr(self, name):
+                raise unsupported(f"the option {name}", "Leave it out.")
+        network = self.network or Network()
+        if self.allow_internet_access is not None:
+            network.allow_internet_access = self.allow_internet_access
+        return Facts(
+            template=self.templateID,
+            timeout=self.timeout,
+            on_timeout="pause" if self.autoPause else "kill",
+            pause_variables=self.autoPauseMemory,
+            auto_resume=bool(self.autoResume and self.autoResume.enabled),
+            network=network,
+            idempotency_key=idempotency_key,
+        )
 
 
 @router.post("/sandboxes", status_code=201)
 @router.post("/v2/sandboxes", status_code=201)
 async def create(request: Request, wanted: NewSandbox) -> Any:
-    sandboxes, tenant = sandboxes_of(request), tenant_of(request)
-    wanted.check(sandboxes.service.settings)
-    if len(await request.body()) > MAX_SETTINGS_BYTES:
-        raise Problem(413, f"Metadata and variables may hold {format_size(MAX_SETTINGS_BYTES)}.")
-    key = request.headers.get("idempotency-key")
-    sandbox = next((s for s in sandboxes.live.of(tenant.id) if s.idempotency_key == key), None)
-    if not (key and sandbox):
-        sandbox = Sandbox(tenant, await while_connected(request, tenant.lease()))
-        sandbox.end_in(wanted.timeout)
-        sandboxes.live.add(tenant.id, sandbox.id, sandbox.session, sandbox)
-        sandbox.template, sandbox.idempotency_key = wanted.templateID, key
-        sandbox.metadata, sandbox.envs = wanted.metadata or {}, wanted.envVars or {}
-    return _with_tokens(request, sandbox)
+    facts = wanted.facts(key := request.headers.get("idempotency-key"))
+    earlier = await sandboxes_of(request).of(tenant_of(request), stored=False) if key else []
+    sandbox = next((each for each in earlier if each.facts.idempotency_key == key), None)
+    sandbox = sandbox or await while_connected(request, _create(request, wanted, facts))
+    return with_tokens(request, sandbox)
+
+
+async def _create(request: Request, wanted: NewSandbox, facts: Facts) -> Sandbox:
+    """A template is a profile or a snapshot."""
+    sandboxes, tenant, profile = sandboxes_of(request), tenant_of(request), wanted.templateID
+    profiles, snapshot = sandboxes.service.pool.profiles, None
+    if profile not in profiles:
+        if profile in DEFAULT_TEMPLATES:
+            profile = DEFAULT_PROFILE
+        elif snapshot := await sandboxes.snapshot(tenant, profile):
+            profile = snapshot.session.profile
+    if profile not in profiles:
+        raise Problem(
+            400,
+            f"There is no template {profile!r:.60}. Leave it out, or name a snapshot or one of "
+            "the service's profiles. kernelpool does not support building templates.",
+        )
+    wanted.check_size(profiles[profile].settings)
+    facts.network.check(profiles[profile].settings)
+    # By this a shell calls the working directory what it is called on E2B.
+    env = {"PWD": HOME, **(snapshot.session.env if snapshot else {}), **(wanted.envVars or {})}
+    restore = await snapshot.checkpoint() if snapshot else None
+    return await sandboxes.create(tenant, facts, profile, env, wanted.metadata or {}, restore)
 
 
 @router.get("/sandboxes")
@@ -88,84 +132,105 @@ async def create(request: Request, wanted: NewSandbox) -> Any:
 async def list_sandboxes(
     request: Request,
     metadata: str = "",
-    state: str = "running",
+    state: Annotated[list[str] | None, Query()] = None,
     template: str | None = None,
     order: Literal["asc", "desc"] = "desc",
     after: Annotated[AwareDatetime | None, Query(alias="startedAfter")] = None,
-    limit: Annotated[int, Query(ge=1)] = 100,
-    start: Annotated[int, Query(alias="nextToken", ge=0)] = 0,
+    limit: Limit = 100,
+    start: NextToken = 0,
 ) -> Response:
     wanted = {unquote(name): unquote(value) for name, value in parse_qsl(metadata, True)}
+    default = "running,paused" if request.url.path.startswith("/v2") else "running"
+    states = ",".join(state or [default]).split(",")
     found = [
-        sandbox
-        for sandbox in sandboxes_of(request).live.of(tenant_of(request).id)
-        if "running" in state and wanted.items() <= sandbox.metadata.items()
-        if template in (None, sandbox.template) and (not after or sandbox.started > after)
-    ][:: 1 if order == "asc" else -1]
-    more = {"X-Next-Token": str(start + limit)} if start + limit < len(found) else None
-    return Json([_describe(sandbox) for sandbox in found[start : start + limit]], headers=more)
+        describe(sandbox)
+        for sandbox in await sandboxes_of(request).of(tenant_of(request), stored="paused" in states)
+        if _state(sandbox) in states and wanted.items() <= sandbox.metadata.items()
+        if template in (None, sandbox.facts.template) and not sandbox.facts.snapshot_of
+        if not after or sandbox.facts.started > after
+    ]
+    return page(found[:: 1 if order == "asc" else -1], start, limit)
+
+
+def page(items: Sequence[object], start: int, limit: int) -> Response:
+    more = {"X-Next-Token": str(start + limit)} if start + limit < len(items) else None
+    return Json(items[start : start + limit], headers=more)
 
 
 @router.get("/sandboxes/{id}")
 async def get_info(request: Request, id: str) -> Any:
-    return _with_tokens(request, _find(request, id))
+    return with_tokens(request, await named(request, id))
 
 
 @router.post("/sandboxes/{id}/connect")
 @router.post("/v2/sandboxes/{id}/connect")
 async def connect(request: Request, id: str, wanted: Connect | None = None) -> Any:
-    sandbox, seconds = _find(request, id), (wanted or Connect()).timeout
-    if seconds > (sandbox.ends - datetime.now(timezone.utc)).total_seconds():
-        sandbox.end_in(seconds)
-    sandbox.session.expiry.touch()
-    return _with_tokens(request, sandbox)
+    sandbox, wanted = await named(request, id), wanted or Connect()
+    wanted.check_size(sandbox.session.settings)
+    await sandbox.resume(wanted.timeout, variables=wanted.memory)
+    return with_tokens(request, sandbox)
+
+
+@router.post("/sandboxes/{id}/pause", status_code=204)
+async def pause(request: Request, id: str, wanted: Pause | None = None) -> None:
+    sandbox = await named(request, id)
+    if not await sandbox.pause(variables=(wanted or Pause()).memory):
+        raise Problem(409, "The sandbox is paused already.")  # the SDK then returns False
 
 
 @router.post("/sandboxes/{id}/timeout", status_code=204)
 async def set_timeout(request: Request, id: str, wanted: Timeout) -> None:
-    sandbox = _find(request, id)
-    sandbox.end_in(wanted.timeout)
-    sandbox.session.expiry.touch()
+    if (sandbox := await named(request, id)).paused:
+        raise Problem(409, "The sandbox is paused. Resume it with connect(timeout=...).")
+    sandbox.run_for(wanted.timeout)
+
+
+@router.put("/sandboxes/{id}/network", status_code=204)
+async def update_network(request: Request, id: str, wanted: Network) -> None:
+    sandbox = await named(request, id)
+    wanted.check(sandbox.session.settings)
+    wanted.allowPublicTraffic = sandbox.facts.network.allowPublicTraffic
+    sandbox.facts.network = wanted
 
 
 @router.delete("/sandboxes/{id}", status_code=204)
 async def kill(request: Request, id: str) -> None:
-    await _find(request, id).session.close()
+    await (await named(request, id)).kill()
 
 
 @router.get("/health", status_code=204)
 async def is_running(request: Request) -> None:
-    addressed(request)
+    await addressed(request)
 
 
-def _find(request: Request, id: str) -> Sandbox:
-    if not (sandbox := sandboxes_of(request).live.get(tenant_of(request).id, id)):
-        raise Problem(404, f"There is no sandbox {id!r:.60}. It may have ended.")
-    return sandbox
+def with_tokens(request: Request, sandbox: Sandbox) -> dict[str, Any]:
+    token = access_token(request, sandbox.id)
+    return describe(sandbox) | {"envdAccessToken": token, "trafficAccessToken": token}
 
 
-def _with_tokens(request: Request, sandbox: Sandbox) -> dict[str, Any]:
-    token = sandboxes_of(request).access_token(sandbox.tenant, sandbox.id)
-    return _describe(sandbox) | {"envdAccessToken": token, "trafficAccessToken": token}
+def _state(sandbox: Sandbox) -> str:
+    return "paused" if sandbox.paused else "running"
 
 
-def _describe(sandbox: Sandbox) -> dict[str, Any]:
-    limits = sandbox.session.settings.limits
+def describe(sandbox: Sandbox) -> dict[str, Any]:
+    facts, settings = sandbox.facts, sandbox.session.settings
     return {
         "sandboxID": sandbox.id,
-        "templateID": sandbox.template,
+        "templateID": facts.template,
         "clientID": "kernelpool",
         # Without one the SDK would build addresses on E2B's own domain. This never resolves.
         "domain": "kernelpool.invalid",
         "envdVersion": ENVD_VERSION,
-        "state": "running",
-        "startedAt": sandbox.started.isoformat(),
+        "state": _state(sandbox),
+        "startedAt": facts.started.isoformat(),
         "endAt": sandbox.ends.isoformat(),
         "expiresAt": None,
         "pausedRetentionSeconds": None,
-        "cpuCount": math.ceil(limits.cpus),
-        "memoryMB": limits.memory // MIB,
-        "diskSizeMB": limits.workspace // MIB,
-        "allowInternetAccess": bool(sandbox.session.settings.allow_hosts),
+        "cpuCount": math.ceil(settings.limits.cpus),
+        "memoryMB": settings.limits.memory // MIB,
+        "diskSizeMB": settings.limits.workspace // MIB,
+        "allowInternetAccess": bool(settings.allow_hosts),
+        "network": facts.network.described(),
+        "lifecycle": {"onTimeout": facts.on_timeout, "autoResume": facts.auto_resume},
         "metadata": sandbox.metadata,
     }

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import gzip
+import os
 import posixpath
 import re
 import stat
@@ -16,27 +17,29 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from starlette.datastructures import UploadFile
 
+from ...arguments import CommandArguments
 from ...kernel.paths import join, workspace_path
-from ...kernel.transfer import Entry, os_error
+from ...kernel.transfer import Entry
 from ...kernel_image.guest.frames import CHUNK
 from ...session import LocalSession
 from ...session.workspace.files import check_size
 from ...session.workspace.upload_download import chunks_of
 from ...spec import WORKSPACE
 from ...tasks import write_in_thread
-from ...text import encodable
-from ..frontend import while_connected
+from ...text import encodable, one_line
 from ..problems import Problem
 from ..v1.files import download
+from . import rpc
 from .sandboxes import addressed
 
 router = APIRouter()
+rpc_router = APIRouter(prefix="/filesystem.Filesystem", route_class=rpc.Route)
 
-_RPC = "/filesystem.Filesystem"
-_HOME = re.compile(r"^(/home/user|~)(?=/|\Z)")
+HOME = "/home/user"
+_HOME = re.compile(rf"^({HOME}|~)(?=/|\Z)")
 _FOLDER = stat.S_IFDIR | 0o755
 _TYPES = {stat.S_IFDIR: "DIRECTORY", stat.S_IFREG: "FILE", stat.S_IFLNK: "SYMLINK"}
-_REASONS = {2: "No such file or directory", 39: "The destination is a folder that is not empty"}
+_MOVE = 'mkdir -p -- "${2%/*}" && mv -fT -- "$1" "$2"'
 
 
 class Target(BaseModel):
@@ -67,14 +70,15 @@ def _full(name: str) -> str:
 
 @router.get("/files")
 async def read(request: Request, path: str) -> Response:
-    return await download(request, addressed(request).session, at_home(path))
+    return await download(request, (await addressed(request)).session, at_home(path))
 
 
 @router.post("/files")
 async def write(request: Request, path: str | None = None) -> Any:
     """Bodies pass through temporary files, so a slow client runs down no sandbox's deadline."""
-    session = addressed(request).session
+    session = (await addressed(request)).session
     async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(session.in_use())  # a pause waits for it
         if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
             form = await stack.enter_async_context(request.form(max_fields=10))
             parts = [part for part in form.getlist("file") if isinstance(part, UploadFile)]
@@ -112,15 +116,15 @@ async def _unpack(packed: IO[bytes], into: IO[bytes], session: LocalSession) -> 
         raise Problem(400, f"The body is not gzip: {error}") from None
 
 
-@router.post(f"{_RPC}/Stat")
+@rpc_router.post("/Stat")
 async def get_info(request: Request, target: Target) -> Any:
-    return {"entry": _describe(await _stat(addressed(request).session, _name(target.path)))}
+    return {"entry": _describe(await _stat((await addressed(request)).session, _name(target.path)))}
 
 
-@router.post(f"{_RPC}/ListDir")
+@rpc_router.post("/ListDir")
 async def list_folder(request: Request, wanted: Listing) -> Any:
     name, depth = _name(wanted.path), wanted.depth or 1
-    workspace = addressed(request).session.workspace
+    workspace = (await addressed(request)).session.workspace
     entries, skipped = await workspace.transfer(
         lambda transfer: transfer.list(name, deep=depth > 1)
     )
@@ -132,9 +136,9 @@ async def list_folder(request: Request, wanted: Listing) -> Any:
     return {"entries": [_describe(e._replace(path=join(name, e.path))) for e in shown]}
 
 
-@router.post(f"{_RPC}/MakeDir")
+@rpc_router.post("/MakeDir")
 async def make_folder(request: Request, target: Target) -> Any:
-    session, name = addressed(request).session, _name(target.path)
+    session, name = (await addressed(request)).session, _name(target.path)
     with contextlib.suppress(FileNotFoundError):
         if (await _stat(session, name)).is_dir:
             raise Problem(409, "The folder is there already.")  # the SDK then returns False
@@ -145,23 +149,23 @@ async def make_folder(request: Request, target: Target) -> Any:
     return {"entry": _describe(await _stat(session, name))}
 
 
-@router.post(f"{_RPC}/Remove")
+@rpc_router.post("/Remove")
 async def remove(request: Request, target: Target) -> Any:
     with contextlib.suppress(FileNotFoundError):
-        await addressed(request).session.files.remove(at_home(target.path))
+        await (await addressed(request)).session.files.remove(at_home(target.path))
     return {}
 
 
-@router.post(f"{_RPC}/Move")
+@rpc_router.post("/Move")
 async def rename(request: Request, move: Move) -> Any:
-    sandbox, source, destination = addressed(request), _name(move.source), _name(move.destination)
-    code = await while_connected(request, sandbox.ask("rename", _full(source), _full(destination)))
-    if code is None:
-        raise Problem(400, "The kernel, which renames files, did not answer. Try again.")
-    if code:
-        error = os_error(code, _REASONS.get(code, "It cannot be moved there"), source)
-        raise error if code == errno.ENOENT else Problem(400, str(error))
-    return {"entry": _describe(await _stat(sandbox.session, destination))}
+    session = (await addressed(request)).session
+    source, destination = _name(move.source), _name(move.destination)
+    await _stat(session, source)
+    command = ["sh", "-c", _MOVE, "sh", _full(source), _full(destination)]
+    result = await session.execute(CommandArguments(command), None).result()
+    if not result.ok:
+        raise Problem(400, one_line(result.stderr or result.to_text()))
+    return {"entry": _describe(await _stat(session, destination))}
 
 
 async def _stat(session: LocalSession, name: str) -> Entry:
@@ -171,7 +175,7 @@ async def _stat(session: LocalSession, name: str) -> Entry:
     try:
         own = await rows(name)
     except NotADirectoryError:
-        raise FileNotFoundError(errno.ENOENT, _REASONS[2], name) from None
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name) from None
     if not own or own[0].path:  # a folder gives its contents, and its own row is in its parent
         parent, base = posixpath.split(name)
         own = [entry for entry in await rows(parent) if entry.path == base and entry.is_dir]

@@ -1,31 +1,31 @@
-"""E2B's sandboxes: each a lease with a time to live, and a token that opens only that one."""
+"""Making and finding a tenant's sandboxes, and the token that opens only one of them."""
 
 from __future__ import annotations
 
-import asyncio
 import hmac
-import inspect
+import re
 import secrets
+import weakref
 from collections.abc import Mapping
-from datetime import datetime, timedelta, timezone
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import StringConstraints
+from pydantic import StringConstraints, ValidationError
 from starlette.requests import HTTPConnection, Request
 
-from ...jupyter.executor import Executor
-from ...kernel import Message
-from ...session import LocalSession
-from ...session.execution.cell import Cell
-from ...tasks import Tasks
+from ...arguments import LeaseArguments
+from ...errors import LimitExceeded
+from ...limits import format_size, parse_size
+from ...session import Checkpoint, LocalSession
+from ...session.recovery.checkpoint import state_of
 from ..frontend import tenant_of
 from ..problems import Problem
-from ..registry import Registry
 from ..service import Service
 from ..tenant import Tenant
-from . import inside
+from ..tenant_settings import digest_of
+from .sandbox import FACTS, Facts, Sandbox
 
 ID_HEADER = "e2b-sandbox-id"
+KEY_HEADER = "x-api-key"
 SANDBOX_PATHS = (
     "/execute",
     "/contexts",
@@ -34,91 +34,83 @@ SANDBOX_PATHS = (
     "/filesystem.Filesystem",
     "/process.Process",
 )
+_ID = re.compile("e2b[0-9a-f]{32}")
 
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 Variables = dict[Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")], Text]
-
-_SOURCE = inspect.getsource(inside)
-
-
-def unsupported(what: str, advice: str = "") -> Problem:
-    # Not 404, which the SDK would report as a missing sandbox.
-    return Problem(400, f"kernelpool does not support {what}. {advice}".strip())
-
-
-def call_inside(function: str, *arguments: object, note: str = "") -> Message:
-    """A request to call one of inside.py's functions, which leaves no name, `_` or `In` behind."""
-    load = f"__import__('builtins').exec({_SOURCE!r}, names)"
-    call = f"(lambda names: {load} or names[{function!r}](*{arguments!r}))({{}})"
-    content = Message.execute(note, silent=True).content
-    return Message("execute_request", content | {"user_expressions": {"answer": call}})
-
-
-def answer_of(cell: Cell) -> int | None:
-    """The number that the function returned."""
-    reply: Any = cell.reply
-    try:
-        number = int(reply["user_expressions"]["answer"]["data"]["text/plain"][:12], 0)
-    except (LookupError, TypeError, ValueError):
-        return None
-    return number if 0 <= number < 256 else None
-
-
-class Sandbox:
-    def __init__(self, tenant: Tenant, session: LocalSession) -> None:
-        self.id = tenant.name_of(session)
-        self.tenant = tenant
-        self.session = session
-        self.template = ""
-        self.idempotency_key: str | None = None
-        self.metadata: dict[str, str] = {}
-        self.envs: dict[str, str] = {}
-        self.started = self.ends = datetime.now(timezone.utc)
-        self.executor = Executor(session, 0)
-        self.turn = asyncio.Lock()  # one call's variables must not reach another's code
-        self.commands: dict[int, tuple[dict[str, Any], Cell]] = {}
-        self.tasks = Tasks()
-        self._timer: asyncio.TimerHandle | None = None
-        self._has_envs: str | None = None  # the sandbox that has `envs`
-        session.on_close.append(self._stop_timer)
-
-    def end_in(self, seconds: float) -> None:
-        self._stop_timer()
-        self.ends = datetime.now(timezone.utc) + timedelta(seconds=seconds)
-        self._timer = asyncio.get_running_loop().call_later(seconds, self.session.end)
-
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    async def ask(self, function: str, *arguments: object) -> int | None:
-        cell = Cell(
-            call_inside(function, *arguments), self.session.settings.control_timeout, quiet=True
-        )
-        await self.session.request(cell)
-        return answer_of(cell)
-
-    async def set_variables(self, for_one_cell: Mapping[str, str]) -> None:
-        """The sandbox's own are set once in each replacement, so a cell may change them."""
-        if not (self.envs or for_one_cell):
-            return
-        kernel = await self.session.kernel()
-        lasting = {} if self._has_envs == kernel.id else self.envs
-        if lasting or for_one_cell:
-            if await self.ask("set_variables", lasting, dict(for_one_cell)) is None:
-                raise Problem(409, "The kernel did not take the environment variables. Try again.")
-            self._has_envs = kernel.id
 
 
 class Sandboxes:
     def __init__(self, service: Service) -> None:
         self.service = service
-        self.live: Registry[Sandbox] = Registry()
-        self._secret = secrets.token_bytes(32)
+        # Its timer keeps each one that runs or is held. The others are in the store.
+        self._known: weakref.WeakValueDictionary[tuple[str, str], Sandbox]
+        self._known = weakref.WeakValueDictionary()
 
-    def access_token(self, tenant: Tenant, id: str) -> str:
-        """Derived, not kept: a sandbox that has ended must still answer that it has."""
-        return hmac.new(self._secret, f"{tenant.id}/{id}".encode(), "sha256").hexdigest()
+    async def create(
+        self,
+        tenant: Tenant,
+        facts: Facts,
+        profile: str | None,
+        env: Mapping[str, str],
+        metadata: Mapping[str, str],
+        restore: Checkpoint | None = None,
+    ) -> Sandbox:
+        entry = {FACTS: facts.model_dump_json(exclude_defaults=True)}
+        arguments = LeaseArguments(profile, env, {**metadata, **entry})
+        session = await tenant.lease(f"e2b{secrets.token_hex(16)}", restore, arguments=arguments)
+        sandbox = self._add(tenant, session, facts)
+        sandbox.run_for(facts.timeout)
+        return sandbox
+
+    def _add(self, tenant: Tenant, session: LocalSession, facts: Facts) -> Sandbox:
+        sandbox = Sandbox(tenant, session, facts, self.service.pool, self._check_room)
+        self._known[tenant.id, sandbox.id] = sandbox
+        return sandbox
+
+    def _of(self, tenant: Tenant, session: LocalSession) -> Sandbox | None:
+        """One that this process has not run is paused."""
+        id = tenant.name_of(session)
+        if (known := self._known.get((tenant.id, id))) and (known.held or known.session is session):
+            return known
+        try:
+            facts = Facts.model_validate_json(session.metadata[FACTS])
+        except (KeyError, ValidationError):  # a session of another frontend
+            return None
+        return self._add(tenant, session, facts) if _ID.fullmatch(id) else None
+
+    async def get(self, tenant: Tenant, id: str) -> Sandbox | None:
+        """A sandbox or a snapshot."""
+        if (known := self._known.get((tenant.id, id))) and known.held:
+            return known
+        session = await tenant.get(id) if _ID.fullmatch(id) else None
+        return self._of(tenant, session) if session else None
+
+    async def of(self, tenant: Tenant, *, stored: bool) -> list[Sandbox]:
+        """Sandboxes and snapshots, the oldest first. Without `stored`, some paused ones lack."""
+        sessions = await tenant.sessions(asleep=True) if stored else []
+        found = {self._of(tenant, session) for session in sessions}
+        found.update(s for s in self._known.values() if s.held or not s.paused)
+        own = (s for s in found if s and s.tenant is tenant and not s.has_ended)
+        return sorted(own, key=lambda sandbox: sandbox.facts.started)
+
+    async def snapshots(self, tenant: Tenant) -> list[Sandbox]:
+        return [s for s in await self.of(tenant, stored=True) if s.facts.snapshot_of and s.paused]
+
+    async def snapshot(self, tenant: Tenant, id_or_name: str) -> Sandbox | None:
+        if (found := await self.get(tenant, id_or_name)) and found.facts.snapshot_of:
+            return found
+        snapshots = reversed(await self.snapshots(tenant))
+        return next((s for s in snapshots if s.facts.snapshot_name == id_or_name), None)
+
+    def _check_room(self, another: Checkpoint) -> None:
+        states = [state_of(held) for held in (another, *(s.held for s in self._known.values()))]
+        room = parse_size("store_size", self.service.settings.store_size)
+        if sum(state.size for state in states if state) > room:
+            raise LimitExceeded(
+                f"Paused sandboxes and snapshots may hold {format_size(room)} in all. "
+                "Kill or delete some, or have the operator raise store_size."
+            )
 
     def tenant_by_access_token(self, connection: HTTPConnection) -> Tenant | None:
         headers, found = connection.headers, None
@@ -126,10 +118,23 @@ class Sandboxes:
         offered = headers.get("x-access-token") or headers.get("e2b-traffic-access-token")
         if offered and connection.scope["path"].startswith(SANDBOX_PATHS):
             for tenant in self.service.tenants:
-                expected = self.access_token(tenant, headers.get(ID_HEADER, ""))
-                if hmac.compare_digest(expected.encode(), offered.encode()):
-                    found = tenant
+                for token in tenant.settings.tokens:
+                    expected = _derive(token.digest, headers.get(ID_HEADER, ""))
+                    if hmac.compare_digest(expected.encode(), offered.encode()):
+                        found = tenant
         return found
+
+
+def access_token(request: Request, id: str) -> str:
+    """Derived from the caller's token, so it outlasts a restart and is revoked with that token.
+    A sandbox that has ended can still answer that it has."""
+    digests = [token.digest for token in tenant_of(request).settings.tokens]
+    own = digest_of(request.headers.get(KEY_HEADER, ""))
+    return _derive(own if own in digests else digests[0], id)
+
+
+def _derive(digest: bytes, id: str) -> str:
+    return hmac.new(digest, f"e2b/{id}".encode(), "sha256").hexdigest()
 
 
 def sandboxes_of(request: Request) -> Sandboxes:
@@ -137,10 +142,23 @@ def sandboxes_of(request: Request) -> Sandboxes:
     return sandboxes
 
 
-def addressed(request: Request) -> Sandbox:
-    """The sandbox that the request's header names."""
+async def named(request: Request, id: str) -> Sandbox:
+    """The sandbox that a call to the control plane names, running or paused."""
+    sandbox = await sandboxes_of(request).get(tenant_of(request), id)
+    if not sandbox or sandbox.facts.snapshot_of:
+        raise Problem(404, f"There is no sandbox {id!r:.60}. It may have ended.")
+    return sandbox
+
+
+async def addressed(request: Request) -> Sandbox:
+    """The running sandbox that the request's header names."""
     if not (id := request.headers.get(ID_HEADER)):
         raise Problem(400, "The header E2b-Sandbox-Id is missing. Use a newer version of the SDK.")
-    if not (sandbox := sandboxes_of(request).live.get(tenant_of(request).id, id)):
+    sandbox = await sandboxes_of(request).get(tenant_of(request), id)
+    if not sandbox or sandbox.facts.snapshot_of:
         raise Problem(410, "It was killed, timed out, or was idle for too long")
+    if sandbox.paused:
+        if not sandbox.facts.auto_resume:
+            raise Problem(410, "It is paused, and connect() resumes it")
+        await sandbox.resume(sandbox.facts.timeout)
     return sandbox
