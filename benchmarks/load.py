@@ -2,11 +2,11 @@
 
     python benchmarks/load.py [--seconds 60] [--clients 64]
 
-The clients belong to four tenants, which all use the same keys. Each client has a session, and
-counts in it. A reply is *crossed* if it holds any mark but its own cell's, *lost* if it does not
-come or raises, and *wrong* if its status or the count is not what the cell must give. A tenant
-whose count of cells is not what its clients ran is wrong too. The server's memory is read every
-second.
+The clients belong to four tenants, which all use the same keys; one has a profile of its own. Each
+client has a session, checks its `env`, and counts in it. A reply is *crossed* if it holds any mark
+but its own cell's, *lost* if it does not come or raises, and *wrong* if its status or the count is
+not what the cell must give. So is a tenant's count of cells that is not what its clients ran. The
+server's memory is read every second.
 """
 
 from __future__ import annotations
@@ -64,7 +64,8 @@ class Tally:
 
 
 class Client:
-    def __init__(self, session: AsyncSession, tally: Tally) -> None:
+    def __init__(self, session: AsyncSession, number: int, tally: Tally) -> None:
+        self._number = number
         self._session = session
         self._tally = tally
         self._count = 0
@@ -91,7 +92,8 @@ class Client:
             return
         self._count += 1
         self.cells += 1
-        code = f"count = globals().get('count', 0) + 1; print('{mark}', count, flush=True)\n"
+        code = f"import os; assert os.environ['CLIENT'] == '{self._number}'\n"
+        code += f"count = globals().get('count', 0) + 1; print('{mark}', count, flush=True)\n"
         if kind == "hang_up":
             await self._hang_up(code)
             return
@@ -151,13 +153,23 @@ async def service(*flags: str, **env: str) -> AsyncIterator[tuple[str, psutil.Pr
         await process.wait()
 
 
+async def _lease(pool: Any, number: int) -> AsyncSession:
+    profile = None if number % TENANTS else "large"
+    return await pool.lease(f"c{number // TENANTS}", profile=profile, env={"CLIENT": str(number)})
+
+
 async def _load(seconds: float, clients: int) -> dict[str, Any]:
     tally, memory = Tally(), []
     tokens = [secrets.token_hex(24) for _ in range(TENANTS)]
-    tenants = {f"t{n}": {"tokens": [t], "operator": n == 0} for n, t in enumerate(tokens)}
+    tenants = {f"t{n}": {"tokens": [token]} for n, token in enumerate(tokens)}
+    tenants["t0"] |= {"operator": True, "profiles": ["large"]}
+    settings = {
+        "KERNELPOOL_TENANTS": json.dumps(tenants),
+        "KERNELPOOL_PROFILES": "large.memory=256m,large.warm=1",
+    }
     async with contextlib.AsyncExitStack() as stack:
         url, server = await stack.enter_async_context(
-            service(f"--max-sessions={clients}", KERNELPOOL_TENANTS=json.dumps(tenants))
+            service(f"--max-sessions={clients}", **settings)
         )
         pools = [
             await stack.enter_async_context(
@@ -165,11 +177,9 @@ async def _load(seconds: float, clients: int) -> dict[str, Any]:
             )
             for n in range(clients)
         ]
-        sessions = await asyncio.gather(
-            *(pool.lease(f"c{n // TENANTS}") for n, pool in enumerate(pools))
-        )
+        sessions = await asyncio.gather(*(_lease(pool, n) for n, pool in enumerate(pools)))
         started = time.monotonic()
-        workers = [Client(session, tally) for session in sessions]
+        workers = [Client(session, n, tally) for n, session in enumerate(sessions)]
         working = asyncio.gather(*(c.work(n, started + seconds) for n, c in enumerate(workers)))
         while not working.done():
             memory.append(round(server.memory_info().rss / 2**20, 1))

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kernelpool.server import precedence
-from kernelpool.server.precedence import BUSY_RATE, Precedence
+from kernelpool.server.precedence import BUSY_RATE, QUIET_RATE, Precedence
 
 
 @pytest.fixture
@@ -38,6 +38,13 @@ async def test_long_request_holds_nobody_for_long_and_the_next_cannot_follow_at_
         await asyncio.wait_for(flooded.turn("flood"), 60)
         with await flooded.turn("quiet"):
             assert not await is_held(flooded, "flood")
+
+
+async def test_tenant_that_is_neither_busy_nor_quiet_holds_nobody(flooded):
+    for _ in range(QUIET_RATE):
+        await flooded.turn("steady")
+    with await flooded.turn("steady"):
+        assert not await is_held(flooded, "flood")
 
 
 async def test_tenants_that_are_not_busy_never_wait():

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from .tenant import Tenant
 
-BUSY_RATE = 50  # requests in the last second
+BUSY_RATE, QUIET_RATE = 50, 10  # requests in the last second
 LONGEST_HOLD = 0.1
 LINGER = 0.005  # a lease is followed at once by its first cell
 
@@ -38,7 +38,10 @@ class Precedence:
         if now < self._busy_until.get(tenant, 0):
             if self._released:
                 await self._released.wait()
-        elif self._released or self._next_hold <= now < max(self._busy_until.values(), default=0):
+            return contextlib.nullcontext()
+        is_quiet = len(starts) < QUIET_RATE or now - starts[-QUIET_RATE] >= 1
+        may_begin = self._next_hold <= now < max(self._busy_until.values(), default=0)
+        if is_quiet and (self._released or may_begin):
             return self._holding()
         return contextlib.nullcontext()
 
