@@ -194,6 +194,33 @@ def test_reserve_of_the_host_stays_free(kind, tmp_path):
                 pool.lease()
 
 
+def test_space_that_no_count_finds_is_stopped_before_the_reserve(tmp_path):
+    hidden = """
+ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # not dumpable, so the supervisor cannot list its files
+held = []
+while True:
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (32 << 20, resource.getrlimit(1)[1]))
+        held.append(file := unnamed())
+        write(file, 16)
+    except OSError as error:
+        if error.errno == errno.ENOSPC: raise
+"""
+    with Disk(tmp_path / "disk", "900m") as disk:
+        # This disk is a tmpfs, whose pages count as the sandbox's memory.
+        options = {
+            "limits": Limits(memory="1g", disk="32m", open_files=4096),
+            "disk_reserve": "300m",
+        }
+        with opened("watched", disk_folder=disk.path, **options) as pool, pool.lease() as session:
+            session.files.write("earlier", "kept")
+            result = session.run(WRITE + hidden)
+            assert (result.status, result.workspace) == ("crashed", "kept")
+            assert "the host's own disk is nearly full" in result.notice
+            assert session.run("open('a', 'wb', 0).write(b'a')").ok
+            assert session.files.read("earlier") == b"kept"
+
+
 def test_files_survive_an_oom_under_gvisor(kind):
     need_program("runsc")
     with opened(kind, runtime="runsc") as pool, pool.lease() as session:

@@ -72,6 +72,7 @@ class Volume(ABC):
     hard = False  # its file system enforces the cap; otherwise it is watched
     usable = True  # a further sandbox could take it over
     host_is_short = False  # it may not grow now, as the host's disk is down to its reserve
+    host_was_short = False  # since a result last said so
 
     def __init__(self, mount: VolumeMount) -> None:
         self.mount = mount
@@ -82,8 +83,10 @@ class Volume(ABC):
         """Called when a kernel has died, before its files are said to be kept. Never raises."""
         return self.usable
 
-    async def prepare_handover(self) -> None:  # noqa: B027
+    async def prepare_handover(self) -> None:
         """Called when one sandbox has been destroyed, before the next starts. Never raises."""
+        if self.breach.done():
+            self.breach = asyncio.get_running_loop().create_future()
 
     @abstractmethod
     async def remove(self) -> None:

@@ -63,7 +63,8 @@ async def fullness(kernel: Kernel, seconds: float) -> DiskFull | None:
     if not (volume := kernel.volume):
         return None
     if volume.hard:
-        return DiskFull("host", lasts=True, hard=True) if volume.host_is_short else None
+        was_short, volume.host_was_short = volume.host_was_short, volume.host_is_short
+        return DiskFull("host", volume.host_is_short, hard=True) if was_short else None
     report = await _ask(kernel, "report", seconds) or {}
     reason = report.get("full") or report.get("was_full")
     return DiskFull(str(reason), bool(report.get("full")), False) if reason in _REASONS else None

@@ -259,7 +259,8 @@ def disk_full(full: DiskFull, limits: Limits) -> str:
     if full.reason == "host":
         what, advice = _HOST_IS_FULL, "Remove files that are not needed, or try again later."
     if full.hard:
-        return f"Out of disk: {what}, so /workspace cannot grow now. {advice}"
+        when = "cannot grow now" if full.lasts else "could not grow for a time"
+        return f"Out of disk: {what}, so /workspace {when}. {advice}"
     if not full.lasts:
         return f'Out of disk: {what} for a time, when writes failed with "File too large".'
     return (

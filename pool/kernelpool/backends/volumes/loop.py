@@ -131,6 +131,7 @@ class LoopVolume(Volume):
             if short and not self.host_is_short:
                 log.warning("The host's disk is down to its reserve, so a workspace cannot grow")
             self.host_is_short = short
+            self.host_was_short |= short
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENODEV):  # no sandbox has it mounted now
                 log.error("The reserve of the host's disk cannot be kept: %s", error)

@@ -89,7 +89,7 @@ class WatchedVolume(Volume):
 
     async def prepare_handover(self) -> None:
         if self.breach.done():
-            self.breach = self._loop.create_future()
+            await super().prepare_handover()
             await self._ask(b"!")
 
     async def remove(self) -> None:
