@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test test-unit lint bench soak crash-test fuzz test-builds test-cgroup2 test-kubernetes
-.PHONY: test-large-files test-image test-image-embedded test-snapshots test-tools
+.PHONY: test-large-files test-image test-image-embedded test-snapshots test-tools test-open-webui
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -63,6 +63,9 @@ test-cgroup2: .venv/.dev  ## Run the tests of the limits on cgroup v2
 
 test-kubernetes: .venv/.dev  ## Run the tests on a one-node cluster, as root
 	tests/slow/kubernetes/run
+
+test-open-webui: test-tools  ## Drive Open WebUI in a browser against a service, as root
+	tests/slow/open_webui/run
 
 # Built ahead, so that no test's time limit has to cover a build.
 test-image:

@@ -10,13 +10,12 @@ import subprocess
 import sys
 
 import docker
-import httpx2
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
-from mcp.client.streamable_http import streamable_http_client
 from PIL import Image
 
 from kernelpool.server.mcp.images import header_of
+from support.mcp import call, connect
 from support.server import OTHER_TOKEN, TOKEN, Server
 from support.waiting import eventually_async
 
@@ -36,23 +35,8 @@ INITIALIZE = {
 SLEEP = "open('started', 'w').close(); import time; time.sleep(50)"
 
 
-@contextlib.asynccontextmanager
-async def connect(server, token=TOKEN, query="", **options):
-    headers = {"Authorization": f"Bearer {token}"}
-    async with httpx2.AsyncClient(headers=headers, timeout=120, trust_env=False) as http:
-        transport = streamable_http_client(f"{server.url}/mcp{query}", http_client=http)
-        async with Client(transport, **options) as client:
-            yield client
-
-
 def spawn(**env):
     return Client(StdioServerParameters(command=STDIO[0], args=STDIO[1:], env=os.environ | env))
-
-
-async def call(client, tool, failed=False, **arguments):
-    result = await client.call_tool(tool, arguments)
-    assert result.is_error == failed, result.content
-    return result.content[0].text
 
 
 def request(tool, id=2, **arguments):

@@ -25,7 +25,8 @@ class Server:
     def __init__(
         self, tokens=(TOKEN, OTHER_TOKEN), server_names=(), port=0, tenants=None, **pool_options
     ):
-        self.service = Service(LocalPool(**pool_options), tokens, server_names, tenants)
+        own = {name: pool_options.pop(name, None) for name in ("public_url", "session_header")}
+        self.service = Service(LocalPool(**pool_options), tokens, server_names, tenants, **own)
         self.token = self.service.made_token or next(iter(tokens), None)
         self._listener = listen("127.0.0.1", port)
         self.port = self._listener.getsockname()[1]

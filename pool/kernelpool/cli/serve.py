@@ -45,6 +45,8 @@ _OWN = [
     TLS_CERT,
     Setting("tls_key", parsers.PATH, "The certificate's private key, unless that file holds it."),
     Setting("server_names", parsers.NAMES, "Its host names, besides localhost or an address."),
+    Setting("public_url", parsers.NAME, "Where browsers reach it, for download links."),
+    Setting("session_header", parsers.NAME, "The header that holds an MCP call's session key."),
     Setting("drain_timeout", parsers.SECONDS, "How long cells get after SIGTERM.", default=60),
     Setting("log_level", parsers.NAME, "debug, info, warning or error.", default="info"),
 ]
@@ -75,6 +77,8 @@ def serve(settings: CommandSettings) -> None:
         settings["server_names"] or (),
         settings["tenants"],
         Tls(settings["tls_cert"], settings["tls_key"]) if settings["tls_cert"] else None,
+        settings["public_url"],
+        settings["session_header"],
     )
     reloader = Reloader(service, settings.file, read_tokens)
     with runner.listen(settings["host"], settings["port"]) as listener:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from . import dashboard, e2b, gateway, mcp, v1
+from . import dashboard, e2b, gateway, links, mcp, v1
 from .frontend import Frontend
 from .guard import Guard
 from .service import Service
@@ -14,6 +14,7 @@ FRONTENDS: list[Callable[[Service], Frontend]] = [
     mcp.frontend,
     e2b.frontend,
     gateway.frontend,
+    links.frontend,
     dashboard.frontend,
     dashboard.page_frontend,
 ]

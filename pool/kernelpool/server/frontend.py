@@ -33,6 +33,7 @@ class Frontend:
 
     app: ASGIApp
     paths: tuple[str, ...]  # "/a" is that path and all below it; "/" is only itself
+    needs_token: bool = True  # if not, its routes check a signature themselves
     token_query: str | None = None  # a query parameter that may carry the token
     token_header: str | None = None  # a header that may, in lower case
     # A credential of the frontend's own, asked when no token matched. Compare it in constant time.

@@ -95,12 +95,14 @@ class Guard:
             if scope["path"] == "/readyz":
                 self._check_ready()
             return Json({"status": "ok"})
-        scope[TENANT], token = await self._authenticate(scope, headers, frontend)
+        token = None
+        if frontend.needs_token:
+            scope[TENANT], token = await self._authenticate(scope, headers, frontend)
         await self._service.started.wait()
         self._check_not_stopping()
         if token and scope["type"] == "websocket":
             return functools.partial(self._until_revoked, frontend.app, token)
-        return functools.partial(self._in_turn, frontend.app)
+        return functools.partial(self._in_turn, frontend.app) if TENANT in scope else frontend.app
 
     async def _in_turn(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         with await self._precedence.turn(scope[TENANT]):

@@ -7,9 +7,11 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 from ..pool import LocalPool
 from .accounting import Accounting
+from .signing import Signer
 from .tenant_settings import TenantSettings, Token, read_tenants
 from .tenants import Tenants
 from .tls import Tls
@@ -30,10 +32,17 @@ class Service:
         server_names: Iterable[str] = (),
         tenants: Tables | None = None,
         tls: Tls | None = None,
+        public_url: str | None = None,
+        session_header: str | None = None,
     ) -> None:
         self.pool = pool
         self.settings = pool.settings
-        self.server_names = frozenset(map(_check_server_name, server_names))
+        self.signer = Signer(pool, public_url)
+        public_name = filter(None, [urlsplit(public_url or "").hostname])
+        self.server_names = frozenset([*map(_check_server_name, server_names), *public_name])
+        if session_header is not None and not re.fullmatch(r"[\w-]+", session_header, re.A):
+            raise ValueError(f"session_header={session_header!r} must be a name like X-Chat-Id.")
+        self.session_header = session_header
         self.tls = tls
         self.started = asyncio.Event()  # requests wait for it; it is also set if starting fails
         self.draining = False

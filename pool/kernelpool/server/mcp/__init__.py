@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import weakref
 from collections.abc import AsyncIterator
@@ -26,6 +27,7 @@ from ..frontend import MAX_BODY, Frontend, tenant_of
 from ..problems import Json, Problem, problem_of
 from ..service import Service
 from ..tenant import Tenant
+from .chats import LINK_SECONDS, MakeLink, session_key
 from .replies import JsonUnlessProgress
 from .server import Context, Conversation, new_server
 
@@ -78,7 +80,9 @@ class _Endpoint:
     ) -> None:
         # A connection outlasts its sandbox, so that its next result can say what was lost.
         idle = max(2 * (self._service.settings.idle_timeout or DAY), 1800)
-        server = new_server(self._service.pool, self._conversation, tenant.group)
+        service = self._service
+        links = self._links if service.session_header or service.signer.public_url else None
+        server = new_server(service.pool, self._conversation, tenant.group, links)
         manager = StreamableHTTPSessionManager(
             server, session_idle_timeout=idle, max_request_body_size=MAX_BODY
         )
@@ -97,6 +101,8 @@ class _Endpoint:
         tenant_of(request).check_timeout(timeout)
 
         async def lease() -> LocalSession:
+            if header := self._service.session_header:
+                return await tenant_of(request).find_or_lease(session_key(request, header))
             if name := request.query_params.get("session"):
                 return await tenant_of(request).find_or_lease(name)
             session = await tenant_of(request).lease(_connection_key(request))
@@ -104,6 +110,11 @@ class _Endpoint:
             return session
 
         return lease
+
+    def _links(self, context: Context) -> MakeLink:
+        request, signer = context.request, self._service.signer
+        assert isinstance(request, Request)
+        return functools.partial(signer.url, request, tenant_of(request), seconds=LINK_SECONDS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"].rstrip("/") != "/mcp":
@@ -115,8 +126,10 @@ class _Endpoint:
                 check_key(key)
             except ValueError as error:
                 raise problem_of(error) from None
-        elif version is not None and version not in HANDSHAKE_PROTOCOL_VERSIONS:
-            refusal = await _ask_for_handshake(request, version)
+        elif (
+            version not in (None, *HANDSHAKE_PROTOCOL_VERSIONS) and not self._service.session_header
+        ):
+            refusal = await _ask_for_handshake(request, str(version))
             await refusal(scope, receive, send)
             return
         await (self._listen if request.method == "GET" else self._exchange)(request, send)

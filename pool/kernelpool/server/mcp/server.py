@@ -19,8 +19,9 @@ from ...session import LocalSession
 from ...tasks import Tasks, settled
 from ...text import encodable
 from ..parsing import parse
+from .chats import MakeLink, links_text
 from .progress import Progress
-from .tools import TOOLS, RunPython, RunShell, reply
+from .tools import TOOLS, LinkFile, RunPython, RunShell, reply
 
 Context = ServerRequestContext[Any, Any]
 Conversation = Callable[[], Awaitable[LocalSession]]
@@ -32,8 +33,10 @@ def new_server(
     pool: LocalPool,
     conversation_of: Callable[[Context, float | None], Conversation],
     group: Group | None = None,
+    links_of: Callable[[Context], MakeLink] | None = None,
 ) -> Server[Any]:
     """`conversation_of` also gets the timeout that the call asks for, which it may refuse."""
+    tools = TOOLS | {"link_file": LinkFile} if links_of else TOOLS
     tasks = Tasks()
     describing: asyncio.Task[str] | None = None
 
@@ -54,7 +57,7 @@ def new_server(
                 tool.declare(name, sandbox, reaches_out)
                 if tool is RunPython
                 else tool.declare(name, open_world=reaches_out and tool is RunShell)
-                for name, tool in TOOLS.items()
+                for name, tool in tools.items()
             ]
         )
 
@@ -62,17 +65,24 @@ def new_server(
         context: Context, call: types.CallToolRequestParams, sink: OutputSink
     ) -> types.CallToolResult:
         try:
-            tool = parse(TOOLS[call.name], call.arguments or {})
+            tool = parse(tools[call.name], call.arguments or {})
             conversation = conversation_of(context, getattr(tool, "timeout", None))
-            return await tool.perform(await conversation(), sink)
+            result = await tool.perform(session := await conversation(), sink)
+            if (
+                links_of
+                and tool.to_link
+                and isinstance(text := result.content[0], types.TextContent)
+            ):
+                text.text += f"\n{await links_text(session, tool.to_link, links_of(context))}"
+            return result
         except (KernelPoolError, OSError, ValueError) as error:
             return reply(encodable(f"{type(error).__name__}: {error}"), failed=True)
 
     async def call_tool(
         context: Context, call: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        if call.name not in TOOLS:
-            message = f"No tool is called {call.name!r:.60}. There are {', '.join(TOOLS)}."
+        if call.name not in tools:
+            message = f"No tool is called {call.name!r:.60}. There are {', '.join(tools)}."
             raise MCPError(types.INVALID_PARAMS, message)
         # The SDK cancels at every await, and the core expects to be cancelled once.
         progress = Progress(context.session)

@@ -11,7 +11,7 @@ from collections import Counter
 from typing import Annotated, ClassVar, Literal
 
 from mcp import types
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from ...arguments import CellArguments, CommandArguments
 from ...errors import LimitExceeded
@@ -20,7 +20,7 @@ from ...limits import KIB, format_size
 from ...relay import OutputSink
 from ...result import Result
 from ...session import LocalSession
-from ...session.workspace.files import read_into
+from ...session.workspace.files import entry_of, read_into
 from ...spec import WORKSPACE
 from ...text import count, encodable, one_line, shorten
 from ..results import render
@@ -44,6 +44,12 @@ def reply(text: str, *shown: types.ImageContent, failed: bool = False) -> types.
 class Tool(BaseModel):
     model_config = ConfigDict(extra="forbid")
     read_only: ClassVar[bool] = False
+    _to_link: list[str] = PrivateAttr(default_factory=list)
+
+    @property
+    def to_link(self) -> list[str]:
+        """After `perform`, the files that the user may want to download."""
+        return self._to_link
 
     @classmethod
     def declare(cls, name: str, description: str = "", open_world: bool = False) -> types.Tool:
@@ -85,6 +91,7 @@ class RunPython(Tool):
     async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
         cell = CellArguments(self.code, _checked(self.timeout, session), language=self.language)
         result = await session.start(cell, sink).result()
+        self._to_link = [file.path for file in result.files]
         text = await render(Result.to_text, result)
         first = [image.data for image in result.images[:MAX_IMAGES]]
         shown, reasons = await images.fit_all(session, first, MAX_BINARY - len(json.dumps(text)))
@@ -110,6 +117,7 @@ class RunShell(Tool):
         timeout = _checked(self.timeout, session)
         command = CommandArguments(self.command, cwd=self.cwd, timeout=timeout)
         result = await session.execute(command, sink).result()
+        self._to_link = [file.path for file in result.files]
         return reply(await render(Result.to_text, result), failed=not result.ok)
 
 
@@ -167,6 +175,7 @@ class WriteFile(Tool):
             except ValueError as error:
                 raise ValueError(f"content is not base64: {error}") from None
         await session.files.write(self.path, data)
+        self._to_link = [workspace_path(self.path)]
         return reply(f"Wrote {one_line(self.path)} ({format_size(len(data))}).")
 
 
@@ -182,6 +191,19 @@ class ListFiles(Tool):
         if len(files) > MAX_LISTED:
             lines.append(f"[and {len(files) - MAX_LISTED:,} more; name a folder to see its files]")
         return reply(shorten("\n".join(lines), MAX_LISTING) or "(no files)")
+
+
+class LinkFile(Tool):
+    """Get a link from which the user can download a file in /workspace."""
+
+    read_only = True
+    path: Path
+
+    async def perform(self, session: LocalSession, sink: OutputSink) -> types.CallToolResult:
+        name = workspace_path(self.path)
+        file = await session.workspace.transfer(lambda transfer: entry_of(transfer, name))
+        self._to_link = [name]
+        return reply(f"{one_line(name)} has {format_size(file.size)}.")
 
 
 class Reset(Tool):

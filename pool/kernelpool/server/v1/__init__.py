@@ -13,7 +13,7 @@ from ...tasks import Tasks
 from ...wire import SANDBOX_HEADER
 from ..frontend import MAX_BODY, Frontend, new_api
 from ..service import Service
-from . import cells, commands, contexts, files, jobs, schemas, sessions, state
+from . import cells, commands, contexts, files, jobs, links, schemas, sessions, state
 from .lookup import SESSION
 
 
@@ -28,7 +28,7 @@ def api_of(service: Service) -> FastAPI:
     )
     api.state.service = service
     api.state.jobs = collections.defaultdict(lambda: Jobs(Tasks()))  # by tenant, for /v1/run
-    for module in (cells, jobs, commands, contexts, sessions, files, state):
+    for module in (cells, jobs, commands, contexts, sessions, files, links, state):
         api.include_router(module.router, prefix="/v1")
     schemas.declare_token(api)
     return api

@@ -9,6 +9,7 @@ from ...charts import Chart
 from ...records import Stats, Usage, Variable
 from ...result import CellError, Fate, Status, Table
 from ...wire import BYTES, EVENTS
+from ..signing import LONGEST_SECONDS
 
 Key = Annotated[
     str,
@@ -46,6 +47,15 @@ class NewLease(NewSession):
     profile: str | None = Field(None, description="One of the operator's profiles.")
     env: dict[str, str] | None = Field(None, description="Environment variables of this lease.")
     metadata: dict[str, str] | None = Field(None, description="Your own; kept with the session.")
+
+
+class NewLink(Body):
+    path: str = Field(description="One file, from /workspace.", examples=["report.pdf"])
+    expires_in: float = Field(3600, ge=1, le=LONGEST_SECONDS, description="Seconds.")
+
+
+class Link(BaseModel):
+    url: str
 
 
 class Session(BaseModel):
