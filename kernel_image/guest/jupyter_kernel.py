@@ -31,6 +31,7 @@ class _KernelRelay(Relay):
     def __init__(self, link: Link, manager: KernelManager, spec: KernelSpec, signals: int) -> None:
         super().__init__(link, manager.connection_file)
         self._language = spec.language.lower()
+        self._prelude: str = spec.metadata.get("kernelpool_prelude", "")
         self._flush: str | None = spec.metadata.get("kernelpool_flush")
         self._after: list[str] = []  # code that undoes the cell's environment variables
         self._manager = manager
@@ -43,7 +44,9 @@ class _KernelRelay(Relay):
             self._manager.interrupt_kernel()
 
     def _forward(self, frame: Frame, content: dict[str, Any], buffers: list[bytes]) -> None:
-        if frame.meta["type"] == "kernelpool_request":
+        if frame.meta["type"] == "kernelpool_request":  # the first, which asks if it is ready
+            if self._prelude:
+                self._run_silently(self._prelude)
             self._link.finish(frame.id, {"status": "ok"})
             return
         if env := content.get("kernelpool_env"):

@@ -62,11 +62,25 @@ class Kernel(BashKernel):
 IPKernelApp.launch_instance(kernel_class=Kernel, capture_fd_output=False, log_level="ERROR")
 """
 FLUSHED = "kernelpool_flushed"
+# Its kernel puts pipes that nothing reads in the place of these, and passes on only the console.
+_DENO_STREAMS = """
+for (const name of ["stdout", "stderr"]) {
+    const decoder = new TextDecoder();
+    Deno[name].writeSync = (bytes) => {
+        Deno.jupyter.broadcast("stream", {name, text: decoder.decode(bytes, {stream: true})});
+        return bytes.length;
+    };
+    Deno[name].write = async (bytes) => Deno[name].writeSync(bytes);
+}
+"""
 _DENO: dict[str, Any] = {
     "env": {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1"},
     "interrupt_mode": "message",
-    # It says that it is idle while the cell's output is still in a queue. This comes after that.
-    "metadata": {"kernelpool_flush": f"await Deno.jupyter.broadcast('{FLUSHED}', {{}})"},
+    "metadata": {
+        "kernelpool_prelude": _DENO_STREAMS,
+        # It says that it is idle while the cell's output is still queued. This comes after that.
+        "kernelpool_flush": f"await Deno.jupyter.broadcast('{FLUSHED}', {{}})",
+    },
 }
 
 

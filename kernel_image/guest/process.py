@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import signal
 import socket
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from .config import Config
-from .system import set_dumpable, volunteer_for_oom
+from .system import adopt_orphans, set_dumpable, volunteer_for_oom
+
+_MARK = 2**60
 
 
 class KernelProcess(NamedTuple):
@@ -82,10 +85,28 @@ def kill_all(but: int) -> None:
         _signal(pid, signal.SIGCONT if pid == but or _is_spared(pid, but) else signal.SIGKILL)
 
 
+def keep_descendants() -> None:
+    """Have `descendants` find all that this process starts, whatever becomes of their parents.
+
+    An older gVisor has no way to adopt orphans. There they inherit a mark: this pid, within a
+    limit that nothing enforces.
+    """
+    if not adopt_orphans():
+        resource.setrlimit(resource.RLIMIT_RSS, (_MARK + os.getpid(), resource.RLIM_INFINITY))
+
+
+def _parent(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        marked = resource.prlimit(pid, resource.RLIMIT_RSS)[0] - _MARK
+        if 0 < marked < 2**31 and marked != pid:
+            return marked
+    return _family(pid)[0]
+
+
 def descendants(ancestor: int) -> list[int]:
     children: dict[int, list[int]] = {}
     for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-        children.setdefault(_family(pid)[0], []).append(pid)
+        children.setdefault(_parent(pid), []).append(pid)
     found = children.pop(ancestor, [])
     for pid in found:
         found += children.pop(pid, [])
@@ -93,7 +114,7 @@ def descendants(ancestor: int) -> list[int]:
 
 
 def kill_descendants(ancestor: int) -> None:
-    """It must adopt its orphans. A process that has been sent SIGKILL completes no fork."""
+    """Of one that keeps them. A process that has been sent SIGKILL completes no fork."""
     killed: set[int] = set()
     calm = 0
     while calm < 2:  # a scan can miss a process whose parent ends meanwhile

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from . import environment, frames
 from .config import Config
-from .process import Launcher, become_kernel, kill_descendants
-from .system import adopt_orphans, set_dumpable, volunteer_for_oom
+from .process import Launcher, become_kernel, keep_descendants, kill_descendants
+from .system import set_dumpable, volunteer_for_oom
 
 # The OOM killer takes these before the main kernel, whose variables are the most that can be lost.
 OOM_POINTS = 1000
@@ -100,7 +100,7 @@ def _leave_supervisor(stdout: int, stderr: int, keep: list[int]) -> None:
             os.close(fd)
     set_dumpable(True)  # only now: nothing that leads to the host is left
     os.setsid()
-    adopt_orphans()
+    keep_descendants()
 
 
 class _CannotRun(Exception):

@@ -18,9 +18,9 @@ def set_dumpable(dumpable: bool) -> None:
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_DUMPABLE) failed")
 
 
-def adopt_orphans() -> None:
+def adopt_orphans() -> bool:
     """Descendants whose parent ends become this process's children, and not those of PID 1."""
-    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    return not libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def volunteer_for_oom(points: int) -> int:

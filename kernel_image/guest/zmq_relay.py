@@ -17,6 +17,7 @@ from .system import write_all
 
 _NO_REPLY = ("comm_open", "comm_msg", "comm_close")
 _REPLY_WAIT_MS = 500
+_HELLO_WAIT_MS = 5000
 
 
 class Relay:
@@ -37,8 +38,8 @@ class Relay:
         #: What to do when each of these can be read.
         self._sources: dict[Any, Callable[[], None]] = {
             link.fd: self._on_link,
-            self._iopub: lambda: self._publish(self._receive(self._iopub)),
-            self._stdin: lambda: self._publish(self._receive(self._stdin)),
+            self._iopub: lambda: self._on_socket(self._iopub),
+            self._stdin: lambda: self._on_socket(self._stdin),
         }
 
     def run(self) -> None:
@@ -46,6 +47,8 @@ class Relay:
             # A PUB socket drops what it sends before its subscriber has joined.
             while not self._iopub.poll(50):
                 self._session.send(self._shell, "kernel_info_request", {})
+                if self._shell.poll(_HELLO_WAIT_MS):  # or they would queue before the first cell
+                    self._receive(self._shell)
             poller = zmq.Poller()
             for source in self._sources:
                 poller.register(source, zmq.POLLIN)
@@ -63,6 +66,10 @@ class Relay:
             else:
                 content, buffers = frames.split_buffers(frame)
                 self._forward(frame, frames.load(content), buffers)
+
+    def _on_socket(self, socket: Any) -> None:
+        if socket.poll(0):  # a request from the same poll may have read what was there
+            self._publish(self._receive(socket))
 
     def _receive(self, socket: Any) -> dict[str, Any]:
         message: dict[str, Any] | None = self._session.recv(socket, mode=0)[1]

@@ -11,6 +11,7 @@ from kernelpool.kernel_image.guest.frames import FrameError
 from kernelpool.session.execution.output_log import OutputLog
 from kernelpool.sync.session import local_session
 from support.cells import GATED, LOOP, SLEEP, detached, evaluate, in_thread, running
+from support.needs import need_program, need_root
 from support.waiting import eventually
 
 HOG = "python -c 'rows = []\nwhile True: rows.append(b\"x\" * 10**7)'"
@@ -122,6 +123,17 @@ def test_interrupting_a_cell_spares_commands_and_kill_ends_their_descendants(sha
     process.kill()
     assert (process.wait(0).status, process.wait(0).exit_code) == ("interrupted", 137)
     assert not is_running(shared_session, "876")
+
+
+def test_kill_finds_orphans_under_gvisor_too(make_pool):
+    need_root()
+    need_program("runsc")
+    session = make_pool(backend="oci", runtime="runsc", warm=0).lease()
+    process = session.spawn(f"{detached(876)} && echo begun; sleep 987")
+    next(process.outputs())
+    eventually(lambda: is_running(session, "sleep\0" + "876"))
+    process.kill()
+    assert not is_running(session, "876")
 
 
 def test_cancelled_call_kills_its_command(shared_session):

@@ -42,6 +42,8 @@ def test_deno_runs_javascript_and_typescript(make_pool):
         result = session.run(f"console.log({at}); n * 7", language="typescript")
         assert (result.stdout, result.value) == (f"{at}\n", "42")
 
+    mixed = "console.log(1); process.stdout.write('é'.repeat(99999)); console.log(2)"
+    assert session.run(mixed, language="ts").stdout == f"1\n{'é' * 99999}2\n"
     assert session.run("n", language="js").error.name == "ReferenceError"
     result = with_env(session, "var kept = 1; console.log(process.env.X)", "js", {"X": "é'\n"})
     assert result.stdout == "é'\n\n"
