@@ -26,7 +26,7 @@ from .process import Launcher, descendants, kill_descendants
 from .system import read_available
 
 STREAM_BYTES_PER_SECOND = 16 * 2**20  # a background command that prints faster has to wait
-SETTLE_SECONDS = 0.3  # for a killed process to be reaped, and its memory to be freed
+SETTLE_SECONDS = 3.0  # at most, for a killed process to be reaped, and its memory to be freed
 WORTH_KILLING = 0.02  # of the memory limit
 MAX_LEFT_OPEN = 16
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
@@ -106,6 +106,8 @@ class Children:
         self._decoder = frames.Decoder(config["max_body"])
         self._left_open: deque[int] = deque()
         self._settled_at = 0.0
+        self._suspects: list[_Child] = []  # they ran at an OOM kill whose victim is not known yet
+        self._only_busy: _Child | None = None  # of them
 
     @property
     def busy(self) -> list[_Child]:
@@ -182,8 +184,13 @@ class Children:
                 status = -signal.SIGKILL
             child.why = child.why or {"cause": "exit", "status": status}
             self._check_memory()
-            if child.why["cause"] == "exit" and self._is_victim(child, status in _KILLED):
+            was_killed = status in _KILLED
+            if child.why["cause"] == "exit" and (
+                self._is_victim(child, was_killed) or (was_killed and self.is_freeing)
+            ):
                 child.why = {"cause": "oom"}
+            if child.why["cause"] == "oom" and child in self._suspects:
+                self._suspects = []
             if id in self._running:
                 self._end(id, child.why)
 
@@ -217,16 +224,21 @@ class Children:
 
     # Memory
 
-    def free_memory(self) -> bool:
-        """Memory is exhausted: kill the largest child. False means that none is worth it."""
-        if time.monotonic() >= self._settled_at:
+    @property
+    def is_freeing(self) -> bool:
+        """One was killed a moment ago, and may still hold its memory."""
+        return time.monotonic() < self._settled_at
+
+    def free_memory(self, exhausted: bool) -> None:
+        """If memory is exhausted, kill the largest child, if that is worth it."""
+        if not exhausted:
+            self._settled_at = 0
+        elif not self.is_freeing:
             sizes = {c: heap_of(descendants(c.shim.pid)) for c in self._running.values()}
             largest = max(sizes, key=sizes.__getitem__, default=None)
-            if not largest or sizes[largest] < WORTH_KILLING * self._config["memory"]:
-                return False
-            self._stop(largest, "oom")
-            self._settled_at = time.monotonic() + SETTLE_SECONDS
-        return True
+            if largest and sizes[largest] >= WORTH_KILLING * self._config["memory"]:
+                self._stop(largest, "oom")
+                self._settled_at = time.monotonic() + SETTLE_SECONDS
 
     def explains(self, kills: int, in_cell: bool) -> bool:
         """Whether the OOM killer's victims were ours. It takes ours first, and names nobody.
@@ -234,21 +246,24 @@ class Children:
         A cell of the main kernel that has lost a worker would hang, so beside one, each child
         explains a single kill.
         """
-        if not self._running or (in_cell and kills > len(self._running)):
+        candidates = len(self._running) + self.is_freeing
+        if not candidates or (in_cell and kills > candidates):
             return False
-        self._reactor.after(SETTLE_SECONDS, self._blame)
+        if not self.is_freeing:
+            self._suspects, busy = list(self._running.values()), self.busy
+            self._only_busy = busy[0] if len(busy) == 1 else None
+            self._reactor.after(SETTLE_SECONDS, self._blame)
+        self._settled_at = time.monotonic() + SETTLE_SECONDS
         return True
 
     def _is_victim(self, child: _Child, was_killed: bool = False) -> bool:
-        if self._reactor.is_due(self._blame) and (was_killed or self.busy == [child]):
-            self._reactor.cancel(self._blame)
-            return True
-        return False
+        return child in self._suspects and (was_killed or child is self._only_busy)
 
     def _blame(self) -> None:
-        """No child has ended since the kill, so the victim was a process that one had started."""
-        if len(busy := self.busy) == 1:
-            self._stop(busy[0], "oom")
+        """No child has ended of the kill, so the victim was a process that one had started."""
+        for child in filter(self._is_victim, self._suspects):
+            self._stop(child, "oom")
+        self._suspects = []
 
     def _stands(self, child: _Child) -> bool:
         self._check_memory()

@@ -207,9 +207,13 @@ class Supervisor:
         held, exhausted = self._memory.check()
         self._meter.sample(held)
         checkpoint = self._checkpoints.free_memory(held, self._kernel.in_cell)
-        if exhausted and not (checkpoint or (self._children and self._children.free_memory())):
+        full = bool(exhausted) and not checkpoint
+        if self._children:
+            self._children.free_memory(full)
+        if not self._check_kills():  # only now: at the limit, a kill can come during that scan
+            return
+        if full and not (self._children and self._children.is_freeing):
             self._die(cause="oom", thrashing=exhausted == "thrashing")
-        if not self._check_kills():
             return
         # Between cells only a leaking thread or child can fill memory, so look less and less.
         growing, self._held = abs(held - self._held) > 2**18, held
