@@ -10,6 +10,7 @@ import struct
 import threading
 
 import e2b
+import httpx
 import pytest
 from e2b_code_interpreter import AsyncSandbox, Sandbox
 from PIL import Image
@@ -287,7 +288,25 @@ def test_tokens_open_only_what_is_theirs(sandbox, server):
             assert status(path, id, **{"X-Access-Token": access}) == 401
         for path in ("/execute", "/files", "/contexts", "/health", "/process.Process/List"):
             assert status(path, id) == 401
-        assert http.get(sandbox.download_url("x")).status_code == 401
+
+
+def test_signed_urls_open_one_file_of_one_sandbox_for_one_operation(sandbox, server):
+    name = "/home/user/a:write:é b.txt"
+    with Sandbox.create() as sibling, server.client() as http:
+        sibling.files.write(name, "the sibling's")
+        http.post(sandbox.upload_url(name), files={"file": b"mine"}).raise_for_status()
+        url = sandbox.download_url(name, use_signature_expiration=60)
+        assert http.get(url, headers={"E2b-Sandbox-Id": sibling.sandbox_id}).text == "mine"
+        assert http.get(theirs := sibling.download_url(name)).text == "the sibling's"
+
+        assert http.post(url, content=b"x").status_code == 401
+        as_user = {"path": "/home/user/a", "username": "é b.txt:read:"}
+        assert http.post(httpx.URL(url).copy_merge_params(as_user)).status_code == 401
+        for changed in (url.replace("b.txt", "c.txt"), url + "0", url.replace("/files", "/health")):
+            assert http.get(changed).status_code == 401
+        assert "expired" in http.get(sandbox.download_url(name, use_signature_expiration=-1)).text
+    with server.client() as http:
+        assert http.get(theirs).status_code == 401
 
 
 def test_bad_requests_get_a_4xx_and_files_are_downloads(sandbox, server):

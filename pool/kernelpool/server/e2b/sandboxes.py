@@ -22,9 +22,11 @@ from ..problems import Problem
 from ..service import Service
 from ..tenant import Tenant
 from ..tenant_settings import digest_of
+from . import signatures
 from .sandbox import FACTS, Facts, Sandbox
 
 ID_HEADER = "e2b-sandbox-id"
+_SIGNED_ID = "kernelpool.e2b_sandbox"
 KEY_HEADER = "x-api-key"
 SANDBOX_PATHS = (
     "/execute",
@@ -113,6 +115,8 @@ class Sandboxes:
             )
 
     def tenant_by_access_token(self, connection: HTTPConnection) -> Tenant | None:
+        if signatures.is_signed(connection):
+            return self._tenant_by_signature(connection)
         headers, found = connection.headers, None
         # The calls on contexts send only the second.
         offered = headers.get("x-access-token") or headers.get("e2b-traffic-access-token")
@@ -123,6 +127,16 @@ class Sandboxes:
                     if hmac.compare_digest(expected.encode(), offered.encode()):
                         found = tenant
         return found
+
+    def _tenant_by_signature(self, connection: HTTPConnection) -> Tenant | None:
+        """Such a URL names no sandbox, so each that runs is tried."""
+        for (tenant_id, id), sandbox in list(self._known.items()):
+            if (tenant := self.service.tenants.get(tenant_id)) and not sandbox.has_ended:
+                tokens = (_derive(token.digest, id) for token in tenant.settings.tokens)
+                if any(signatures.is_signed_with(connection, token) for token in tokens):
+                    connection.scope[_SIGNED_ID] = id
+                    return tenant
+        return None
 
 
 def access_token(request: Request, id: str) -> str:
@@ -152,7 +166,7 @@ async def named(request: Request, id: str) -> Sandbox:
 
 async def addressed(request: Request) -> Sandbox:
     """The running sandbox that the request's header names."""
-    if not (id := request.headers.get(ID_HEADER)):
+    if not (id := request.scope.get(_SIGNED_ID) or request.headers.get(ID_HEADER)):
         raise Problem(400, "The header E2b-Sandbox-Id is missing. Use a newer version of the SDK.")
     sandbox = await sandboxes_of(request).get(tenant_of(request), id)
     if not sandbox or sandbox.facts.snapshot_of:
