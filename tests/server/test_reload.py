@@ -11,7 +11,7 @@ import pytest
 from websockets.exceptions import ConnectionClosedError
 from websockets.sync.client import connect as open_websocket
 
-from kernelpool import BackendError, connect
+from kernelpool import BackendError, PoolBusy, connect
 from kernelpool.errors import StoreError
 from kernelpool.pool import LocalPool
 from kernelpool.server.service import Service
@@ -131,6 +131,28 @@ def test_key_that_two_adopted_tokens_used_gives_one_session_after_the_other(make
             found.add(session.files.read("whose").decode())
             session.close()
     assert found == {TOKEN, OTHER_TOKEN}
+
+
+def test_adopted_session_that_is_awake_comes_under_the_tenants_quotas_at_once(make_server):
+    server = make_server(warm=0, lease_timeout=0)
+
+    def adopt(**quotas):
+        server.call(lambda: server.service.reload((), {"acme": {"tokens": [TOKEN], **quotas}}))
+
+    with connect(server.url, token=TOKEN) as pool:
+        chat = pool.lease("chat")
+        adopt(max_sessions=1, max_timeout=0.2)
+        assert pool.stats().leased == 1
+        assert chat.exec("sleep 20").status == "timeout"
+        with pytest.raises(PoolBusy, match="tenant 'acme'"):
+            chat.fork()
+        adopt(max_sessions=2)
+        fork = chat.fork()
+        assert len(pool.sessions()) == 2
+        fork.close()
+        chat.close()
+    [usage] = server.http.get("/v1/pool").json()["usage"]
+    assert (usage["leased"], usage["reserved_memory"]) == (0, 0)
 
 
 def test_adopted_session_that_has_expired_says_so(make_server):

@@ -1,8 +1,10 @@
 """Named tenants in all four protocols: quotas, what each sees, and what each has used."""
 
+import contextlib
 import json
 import logging
 import uuid
+from http.client import HTTPConnection
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -88,6 +90,10 @@ def test_ps_gives_the_counts_of_each_tenant_in_the_services_settings(server, cap
     assert main(["ps", "--url", server.url, "--tenants", json.dumps(TENANTS)]) == 0
     _, row, *summaries = capsys.readouterr().out.splitlines()
     assert row.endswith(" chat")
+    assert (
+        main(["ps", "--url", server.url, "--tenants", json.dumps(TENANTS), "--token", TOKEN]) == 0
+    )
+    assert " chat\n" in capsys.readouterr().out
     starts = [line.partition(" sessions")[0] for line in summaries]
     assert starts == ["acme: 1 of 1", "globex: 0 of 2", "1 of 2"]
 
@@ -144,11 +150,36 @@ def test_tenant_may_use_only_its_profiles(server):
         refusal = acme.post("/v1/sessions", json={"profile": "large"})
         assert (refusal.status_code, "tenant 'acme'" in refusal.text) == (403, True)
         assert acme.get("/v1/describe?profile=large").status_code == 403
+        hidden, missing = (
+            acme.post("/sandboxes", json={"templateID": name, "memoryMB": 2048}).text
+            for name in ("large", "other")
+        )
+        assert hidden.replace("large", "other") == missing
         assert "large" not in acme.get("/v1/pool").json()["stats"]["profiles"]
         assert globex.post("/v1/sessions", json={"profile": "large"}).json()["profile"] == "large"
     assert metrics(server, GLOBEX)["tenant_reserved_memory_bytes", "globex"] == 2**30
     with connect(server.url, token=ACME) as pool, pytest.raises(ValueError, match="may not use"):
         pool.lease(profile="large")
+
+
+def test_body_is_bounded_by_its_own_profile_and_not_by_the_largest(server):
+    """Each sends only the start of its body, so a service that waits for the rest times out."""
+    limits = server.service.settings.limits
+
+    def status(method, path, size, **headers):
+        with contextlib.closing(HTTPConnection("127.0.0.1", server.port, timeout=30)) as http:
+            headers |= {"Authorization": f"Bearer {ACME}", "Content-Length": size}
+            with contextlib.suppress(ConnectionError):
+                http.request(method, path, bytes(10 * 2**20), headers)
+            return http.getresponse().status
+
+    with server.client(ACME) as http:
+        id = http.post("/sandboxes", json={}).json()["sandboxID"]
+    over = limits.workspace + 2**21
+    assert over < server.service.settings.by_profile()["large"].limits.workspace
+    assert status("PUT", f"/v1/sessions/{id}/files/big", over) == 413
+    assert status("POST", "/files?path=big", over, **{"E2b-Sandbox-Id": id}) == 413
+    assert status("POST", "/v1/restore", limits.memory + over + 2**24) == 413
 
 
 def test_usage_is_by_tenant_and_each_sees_only_its_own(server, log):

@@ -35,7 +35,7 @@ def ps(
     asleep: Annotated[bool, typer.Option("--asleep", help="List those in the store too.")] = False,
 ) -> None:
     """List the sessions of a running `kernelpool serve`."""
-    if not (tokens := settings["token"] or _tokens_of(settings["tenants"] or {})):
+    if not (tokens := [*(settings["token"] or ()), *_tokens_of(settings["tenants"] or {})]):
         raise ValueError("Give the service's token, with --token or in KERNELPOOL_TOKEN.")
     url = settings["url"] or url_of(
         settings["host"], settings["port"], tls=bool(settings["tls_cert"])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import BusyLimit
 from ..groups import Group
@@ -81,6 +81,12 @@ class Admission:
     def leave(self, slot: Slot) -> None:
         self._count(slot, -1)
         self.serve()
+
+    def move(self, slot: Slot, group: Group) -> Slot:
+        """Count a slot that is held as another group's, even if that one is full."""
+        self._count(slot, -1)
+        self._count(moved := replace(slot, group=group), +1)
+        return moved
 
     def serve(self) -> None:
         """A slot that comes free goes straight to a waiter, so nobody can overtake the queue."""

@@ -271,7 +271,23 @@ class Leases:
         if session.key is not None:
             self._by_key[session.key] = session
             self._asleep_with_tools.pop(session.key, None)
+            if self._move_to_owner(session):  # its key changed hands while it waited
+                self.admission.serve()
         self._observers.emit(Event("lease", session, seconds=time.monotonic() - asked_at))
+
+    def regroup(self) -> None:
+        """After a change to the groups' limits, or to whose the keys are."""
+        for session in list(self._by_key.values()):
+            self._move_to_owner(session)
+        self.admission.serve()
+
+    def _move_to_owner(self, session: LocalSession) -> bool:
+        """Whether its slot was another group's."""
+        session.source.group = group = self._groups.of_key(session.key or "") or session.group
+        if (slot := self.live.get(session)) and slot.group is not group:
+            self.live[session] = self.admission.move(slot, group)
+            return True
+        return False
 
     async def acquire_slot(self, session: LocalSession) -> None:
         asked_at = time.monotonic()
@@ -281,10 +297,8 @@ class Leases:
                 "Its state is kept, and its files can be read. To go on, add the profile again, "
                 "or close the session and lease a new one."
             )
-        # The tenants may have changed while it slept.
-        session.source.group = group = self._groups.of_key(session.key or "") or session.group
-        group.check_allows(session.profile)
-        slot = Slot(group, session.profile, session.settings.limits.memory)
+        session.group.check_allows(session.profile)  # which may have changed while it slept
+        slot = Slot(session.group, session.profile, session.settings.limits.memory)
         await self._admit(slot, self._settings.lease_timeout)
         self._register(session, slot, asked_at)
 

@@ -66,7 +66,7 @@ class LocalPool:
         """`of_key` says whose a keyed session is. Call this again when a group's limits change."""
         self._groups.several, self._groups.of_key = len(groups) > 1, of_key
         if self._is_open:
-            self._leases.admission.serve()
+            self._leases.regroup()
 
     async def lease(
         self,

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 MAX_BODY = 4 * MAX_CODE_BYTES  # JSON's escapes make code longer
 TENANT = "kernelpool.tenant"
+BODY_LIMIT = "kernelpool.body_limit"  # a route may lower it, once it knows the session
 CLOSE = "kernelpool.close"  # in a scope's state: what closes its connection
 
 

@@ -21,7 +21,7 @@ from ..limits import MORE_ROOM, format_size
 from ..tasks import settled
 from ..text import one_line
 from . import request_id
-from .frontend import TENANT, Frontend
+from .frontend import BODY_LIMIT, TENANT, Frontend
 from .precedence import Precedence
 from .problems import RETRY_LATER, Json, Problem, problem_of
 from .service import Service
@@ -69,7 +69,8 @@ class Guard:
         try:
             app = await self._admit(scope, frontend)
             if scope["type"] == "http":
-                receive = _bounded(scope, receive, frontend.max_body(scope))
+                scope[BODY_LIMIT] = frontend.max_body(scope)
+                receive = _bounded(scope, receive)
         except (Problem, KernelPoolError) as error:
             app = frontend.render(problem_of(error))
         try:
@@ -197,16 +198,16 @@ def _cannot_be_rebound(name: str) -> bool:
     return True
 
 
-def _bounded(scope: Scope, receive: Receive, most: int) -> Receive:
+def _bounded(scope: Scope, receive: Receive) -> Receive:
+    declared = int(dict(scope["headers"]).get(b"content-length", 0))
+
     def check(size: int) -> None:
-        if size > most:
+        if max(size, declared) > (most := scope[BODY_LIMIT]):
             message = f"The request's body is over this route's {format_size(most)} limit."
             is_upload = "files" in scope["path"].split("/") and scope["method"] in ("PUT", "POST")
             raise Problem(413, message + f" For a larger file, raise {MORE_ROOM}." * is_upload)
 
-    for name, value in scope["headers"]:
-        if name == b"content-length":
-            check(int(value))
+    check(0)
     seen, more = 0, True
 
     async def bounded() -> Message:

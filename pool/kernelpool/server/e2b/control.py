@@ -108,16 +108,18 @@ async def _create(request: Request, wanted: NewSandbox, facts: Facts) -> Sandbox
     """A template is a profile or a snapshot."""
     sandboxes, tenant, profile = sandboxes_of(request), tenant_of(request), wanted.templateID
     profiles, snapshot = sandboxes.service.pool.profiles, None
-    if profile not in profiles:
+    if profile not in profiles or not tenant.group.allows(profile):
         if profile in DEFAULT_TEMPLATES:
             profile = DEFAULT_PROFILE
         elif snapshot := await sandboxes.snapshot(tenant, profile):
             profile = snapshot.session.profile
-    if profile not in profiles:
+    # One answer for both, so that a tenant learns nothing of the others' profiles.
+    if profile not in profiles or not tenant.group.allows(profile):
+        allowed = ", ".join(filter(tenant.group.allows, profiles))
         raise Problem(
             400,
-            f"There is no template {profile!r:.60}. Leave it out, or name a snapshot or one of "
-            "the service's profiles. kernelpool does not support building templates.",
+            f"There is no template {profile!r:.60} that this token may use. Leave it out, or name "
+            f"a snapshot or a profile: {allowed}. kernelpool does not support building templates.",
         )
     wanted.check_size(profiles[profile].settings)
     facts.network.check(profiles[profile].settings)

@@ -21,12 +21,14 @@ from ...arguments import CommandArguments
 from ...kernel.paths import join, workspace_path
 from ...kernel.transfer import Entry
 from ...kernel_image.guest.frames import CHUNK
+from ...limits import MIB
 from ...session import LocalSession
 from ...session.workspace.files import check_size
 from ...session.workspace.upload_download import chunks_of
 from ...spec import WORKSPACE
 from ...tasks import write_in_thread
 from ...text import encodable, one_line
+from ..frontend import BODY_LIMIT
 from ..problems import Problem
 from ..v1.files import download
 from . import rpc
@@ -77,6 +79,7 @@ async def read(request: Request, path: str) -> Response:
 async def write(request: Request, path: str | None = None) -> Any:
     """Bodies pass through temporary files, so a slow client runs down no sandbox's deadline."""
     session = (await addressed(request)).session
+    request.scope[BODY_LIMIT] = session.settings.limits.workspace + MIB  # with a form's own bytes
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(session.in_use())  # a pause waits for it
         if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):

@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from ...session.jobs import Jobs
 from ...tasks import Tasks
 from ...wire import SANDBOX_HEADER
-from ..frontend import MAX_BODY, Frontend, new_api
+from ..frontend import MAX_BODY, TENANT, Frontend, new_api
 from ..service import Service
 from . import cells, commands, contexts, files, jobs, links, schemas, sessions, state
 from .lookup import SESSION
@@ -36,12 +36,14 @@ def api_of(service: Service) -> FastAPI:
 
 def frontend(service: Service) -> Frontend:
     api = api_of(service)
-    every = [settings.limits for settings in service.settings.by_profile().values()]
+    every = {name: each.limits for name, each in service.settings.by_profile().items()}
+    largest = max(limits.workspace for limits in every.values())
 
     def max_body(scope: Scope) -> int:
         if scope["path"] == "/v1/restore":
-            return max(limits.memory + limits.workspace for limits in every) + MAX_BODY
-        return max(limits.workspace for limits in every) if scope["method"] == "PUT" else MAX_BODY
+            allowed = map(every.__getitem__, filter(scope[TENANT].group.allows, every))
+            return max(limits.memory + limits.workspace for limits in allowed) + MAX_BODY
+        return largest if scope["method"] == "PUT" else MAX_BODY
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_sandbox(message: Message) -> None:

@@ -16,7 +16,7 @@ from ...session import LocalSession
 from ...session.workspace.upload_download import chunks_of
 from ...tasks import write_in_thread
 from ...wire import from_segment
-from ..frontend import while_connected
+from ..frontend import BODY_LIMIT, while_connected
 from ..problems import Json, Problem
 from . import schemas
 from .downloads import Download
@@ -93,6 +93,7 @@ async def write_file(
         # To watch for the client's going is to read from it, which would take the rest.
         is_whole = spool.tell() < _HELD_BYTES
         session = await (while_connected(request, finding) if is_whole else finding)
+        request.scope[BODY_LIMIT] = session.settings.limits.workspace
         await _store(session, Entry(name, mode, 0), spool, body)
 
 
