@@ -49,7 +49,9 @@ def test_every_route_but_the_probes_needs_a_token(server):
         } - {"//x"}:
             for method in ("GET", "POST", "PUT", "DELETE", "OPTIONS"):
                 for client in (nobody, stranger):
-                    assert client.request(method, path).status_code == 401, (method, path)
+                    # A link's credential is its signature, and these have none.
+                    refusals = (403, 404, 405) if path.startswith("/links") else (401,)
+                    assert client.request(method, path).status_code in refusals, (method, path)
         assert nobody.get("/healthz").json() == nobody.get("/readyz").json() == {"status": "ok"}
     assert server.stats().leases == 0
 

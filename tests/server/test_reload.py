@@ -63,7 +63,9 @@ def test_rotating_a_token_in_the_file_loses_nothing_and_a_bad_file_changes_nothi
     def write(text):
         return after(lambda: config.write_text(text))
 
-    config.write_text(f'[tenants.acme]\ntokens = ["{TOKEN}"]\nmax_timeout = "2m"')
+    config.write_text(
+        f'[tenants.acme]\ntokens = ["{TOKEN}"]\nmax_timeout = "2m"\nmax_sessions = "9"'
+    )
     with Command(tmp_path, "--config", config) as service, connect(service.url, token=TOKEN) as old:
         assert "Token:" not in service.said
         old.lease("chat").run("x = 42")
@@ -153,6 +155,24 @@ def test_adopted_session_that_is_awake_comes_under_the_tenants_quotas_at_once(ma
         chat.close()
     [usage] = server.http.get("/v1/pool").json()["usage"]
     assert (usage["leased"], usage["reserved_memory"]) == (0, 0)
+
+
+def test_adopted_e2b_sandboxes_stay_as_they_were_running_or_paused(make_server):
+    http = (server := make_server(warm=0)).http
+
+    def run(id, code):
+        reply = http.post("/execute", json={"code": code}, headers={"E2b-Sandbox-Id": id})
+        return reply.raise_for_status().text
+
+    running, paused = (http.post("/sandboxes", json={}).json()["sandboxID"] for _ in range(2))
+    run(paused, "x = 6")
+    http.post(f"/sandboxes/{paused}/pause").raise_for_status()
+    before = http.get("/v2/sandboxes").json()
+    reload(server, acme=[TOKEN], globex=[OTHER_TOKEN])
+    assert http.get("/v2/sandboxes").json() == before
+    assert status(server, OTHER_TOKEN, f"/sandboxes/{paused}") == 404
+    http.post(f"/sandboxes/{paused}/connect").raise_for_status()
+    assert '"42"' in run(running, "6 * 7") and '"42"' in run(paused, "x * 7")
 
 
 def test_adopted_session_that_has_expired_says_so(make_server):

@@ -24,9 +24,10 @@ def _tenants(value: Any, folder: Path) -> dict[str, dict[str, Any]]:
     if not (isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
         raise TypeError
     for table in tables.values():
-        if isinstance(seconds := table.get("max_timeout"), str):
-            with contextlib.suppress(ValueError):
-                table["max_timeout"] = parsers.SECONDS.read(seconds, folder)
+        for key, parser in (("max_timeout", parsers.SECONDS), ("max_sessions", parsers.INTEGER)):
+            if isinstance(text := table.get(key), str):
+                with contextlib.suppress(ValueError):
+                    table[key] = parser.read(text, folder)
     return tables
 
 

@@ -85,7 +85,7 @@ class Tenant:
         """The session of that name, awake or asleep. This never creates one."""
         if session := self._unkeyed.get(self.id, name):
             return session
-        own, *adopted = self._pool_keys(check_key(name))
+        own, *adopted = self.pool_keys(check_key(name))
         if session := await self._get(own):
             return session
         return next(filter(None, await asyncio.gather(*map(self._get, adopted))), None)
@@ -103,7 +103,7 @@ class Tenant:
         """How the last session of that name ended, if nobody closed it."""
         if _MADE_NAME.fullmatch(name):
             return self._pool.ending_of(name[1:])
-        endings = await asyncio.gather(*map(self._pool.why_gone, self._pool_keys(name)))
+        endings = await asyncio.gather(*map(self._pool.why_gone, self.pool_keys(name)))
         return next(filter(None, endings), None)
 
     def owns(self, session: LocalSession) -> bool:
@@ -118,7 +118,7 @@ class Tenant:
     def name_of(self, session: LocalSession) -> str:
         return self.key_of(session) or f"~{session.id}"
 
-    def _pool_keys(self, key: str) -> list[str]:
+    def pool_keys(self, key: str) -> list[str]:
         return [f"{id}/{key}" for id in (self.id, *self.adopted_ids)]
 
     async def _scoped(self, key: str | None) -> str | None:
@@ -128,7 +128,7 @@ class Tenant:
             return None
         if self._unkeyed.get(self.id, key):
             raise ValueError(f"{key!r} is the name of a live session. Use another key.")
-        keys = self._pool_keys(check_key(key))
+        keys = self.pool_keys(check_key(key))
         if self.adopted_ids:
             if session := await self.get(key):
                 return session.key

@@ -19,6 +19,7 @@ from ...session.execution.cell import Cell
 from ...tasks import Tasks, within
 from ..problems import RETRY_SOON, Problem
 from ..tenant import Tenant
+from ..tenants import Tenants
 from .network import Network
 
 log = logging.getLogger("kernelpool.server")
@@ -53,14 +54,13 @@ class Sandbox:
 
     def __init__(
         self,
-        tenant: Tenant,
+        tenants: Tenants,
         session: LocalSession,
         facts: Facts,
         pool: LocalPool,
         check_room: Callable[[Checkpoint], None],
     ) -> None:
-        self.id = tenant.name_of(session)
-        self.tenant = tenant
+        self._tenants = tenants
         self.facts = facts
         self.metadata = {name: text for name, text in session.metadata.items() if name != FACTS}
         self.paused = True
@@ -73,6 +73,14 @@ class Sandbox:
         self._changing = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
         self._attach(session)
+        self.id = self.tenant.name_of(session)
+
+    @property
+    def tenant(self) -> Tenant:
+        """It changes if a tenant adopts the plain token that made the sandbox."""
+        owner = self._tenants.owner_of(self.session)
+        assert owner
+        return owner
 
     def _attach(self, session: LocalSession) -> None:
         self.session = session

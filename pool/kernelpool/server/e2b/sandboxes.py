@@ -46,8 +46,7 @@ class Sandboxes:
     def __init__(self, service: Service) -> None:
         self.service = service
         # Its timer keeps each one that runs or is held. The others are in the store.
-        self._known: weakref.WeakValueDictionary[tuple[str, str], Sandbox]
-        self._known = weakref.WeakValueDictionary()
+        self._known = weakref.WeakValueDictionary[str | None, Sandbox]()  # by the pool's key
 
     async def create(
         self,
@@ -61,29 +60,33 @@ class Sandboxes:
         entry = {FACTS: facts.model_dump_json(exclude_defaults=True)}
         arguments = LeaseArguments(profile, env, {**metadata, **entry})
         session = await tenant.lease(f"e2b{secrets.token_hex(16)}", restore, arguments=arguments)
-        sandbox = self._add(tenant, session, facts)
+        sandbox = self._add(session, facts)
         sandbox.run_for(facts.timeout)
         return sandbox
 
-    def _add(self, tenant: Tenant, session: LocalSession, facts: Facts) -> Sandbox:
-        sandbox = Sandbox(tenant, session, facts, self.service.pool, self._check_room)
-        self._known[tenant.id, sandbox.id] = sandbox
+    def _add(self, session: LocalSession, facts: Facts) -> Sandbox:
+        sandbox = Sandbox(self.service.tenants, session, facts, self.service.pool, self._check_room)
+        self._known[session.key] = sandbox
         return sandbox
+
+    def _known_as(self, tenant: Tenant, id: str) -> Sandbox | None:
+        found = map(self._known.get, tenant.pool_keys(id))
+        return next((sandbox for sandbox in found if sandbox and sandbox.tenant is tenant), None)
 
     def _of(self, tenant: Tenant, session: LocalSession) -> Sandbox | None:
         """One that this process has not run is paused."""
         id = tenant.name_of(session)
-        if (known := self._known.get((tenant.id, id))) and (known.held or known.session is session):
+        if (known := self._known_as(tenant, id)) and (known.held or known.session is session):
             return known
         try:
             facts = Facts.model_validate_json(session.metadata[FACTS])
         except (KeyError, ValidationError):  # a session of another frontend
             return None
-        return self._add(tenant, session, facts) if _ID.fullmatch(id) else None
+        return self._add(session, facts) if _ID.fullmatch(id) else None
 
     async def get(self, tenant: Tenant, id: str) -> Sandbox | None:
         """A sandbox or a snapshot."""
-        if (known := self._known.get((tenant.id, id))) and known.held:
+        if (known := self._known_as(tenant, id)) and known.held:
             return known
         session = await tenant.get(id) if _ID.fullmatch(id) else None
         return self._of(tenant, session) if session else None
@@ -130,11 +133,11 @@ class Sandboxes:
 
     def _tenant_by_signature(self, connection: HTTPConnection) -> Tenant | None:
         """Such a URL names no sandbox, so each that runs is tried."""
-        for (tenant_id, id), sandbox in list(self._known.items()):
-            if (tenant := self.service.tenants.get(tenant_id)) and not sandbox.has_ended:
-                tokens = (_derive(token.digest, id) for token in tenant.settings.tokens)
+        for sandbox in list(self._known.values()):
+            if (tenant := self.service.tenants.get(sandbox.tenant.id)) and not sandbox.has_ended:
+                tokens = (_derive(token.digest, sandbox.id) for token in tenant.settings.tokens)
                 if any(signatures.is_signed_with(connection, token) for token in tokens):
-                    connection.scope[_SIGNED_ID] = id
+                    connection.scope[_SIGNED_ID] = sandbox.id
                     return tenant
         return None
 
