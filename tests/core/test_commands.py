@@ -7,7 +7,7 @@ import pytest
 
 from kernelpool import LimitExceeded, Limits
 from kernelpool.arguments import CommandArguments
-from kernelpool.kernel_image.guest.frames import FrameError
+from kernelpool.kernel_image.guest.frames import MAX_PER_CELL, FrameError
 from kernelpool.session.execution.output_log import OutputLog
 from kernelpool.sync.session import local_session
 from support.cells import GATED, LOOP, SLEEP, detached, evaluate, in_thread, running
@@ -105,6 +105,10 @@ def test_log_decodes_from_any_offset_and_is_bounded():
     assert len(log.since(0)) < 6000 and "bytes cut" in log.outputs(0)[0]["text"]
     with pytest.raises(FrameError):
         OutputLog(100, slides=False).add("stdout", bytes(2000))
+    log = OutputLog(2**20, slides=False)
+    with pytest.raises(FrameError):
+        for _ in range(MAX_PER_CELL + 1):
+            log.add("stdout", b"x")
 
 
 def test_cell_and_command_side_by_side_each_report_the_cells_file(shared_session):

@@ -50,6 +50,19 @@ def test_run_with_an_idempotency_key_survives_a_hang_up_and_runs_once(server):
     assert server.http.post(route, json={"code": "2"}, headers=key).status_code == 400
 
 
+def test_cancelled_command_keeps_its_output_and_says_that_it_was_killed(server):
+    route, key = "/v1/sessions/killed", {"Idempotency-Key": "k"}
+    body = {"command": "echo started; sleep 600"}
+    with server.http.stream("POST", f"{route}/exec", json=body, headers=key | EVENTS) as stream:
+        assert next(stream.iter_lines()) == "event: output"
+    (job,) = server.http.get(f"{route}/jobs").json()["jobs"]
+    server.http.post(f"{route}/jobs/{job['id']}/cancel")
+
+    result = server.http.post(f"{route}/exec", json=body, headers=key).json()
+    assert (result["status"], result["stdout"]) == ("interrupted", "started\n")
+    assert "the command was killed" in result["notice"]
+
+
 def test_one_shot_run_is_repeated_only_if_it_never_began(make_server):
     server = make_server(max_sessions=1, lease_timeout=0.01)
 
@@ -87,6 +100,26 @@ def test_what_is_kept_is_bounded_in_memory_and_in_the_store(make_pool, tmp_path,
         session.submit("1")
     session.close()
     assert not list(tmp_path.glob("store/*/job-*"))
+
+
+def test_long_job_is_kept_by_its_end_and_a_queued_one_does_not_begin_at_shutdown(
+    make_pool, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(jobs, "MAX_FINISHED", 2)
+    pool = make_pool(store=tmp_path / "store")
+    session = pool.lease("chat")
+    long = session.submit("until [ -e go ]; do sleep .01; done; echo trained", language="bash")
+    session.submit("1").result()
+    session.files.write("go", "")
+    long.result()
+    session.submit("2").result()
+    assert session.job(long.id).result().stdout == "trained\n"
+
+    cut, queued = (session.submit("echo started; sleep 20", language="bash") for _ in range(2))
+    next(cut.outputs())
+    pool.close()
+    result = make_pool(store=tmp_path / "store", warm=0).get("chat").job(queued.id).result()
+    assert "shutting down. The job had not begun" in result.notice
 
 
 def test_result_is_read_while_the_session_sleeps(make_pool, tmp_path, monkeypatch):

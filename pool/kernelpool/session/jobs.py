@@ -76,18 +76,19 @@ class _Entry:
     request: str  # a digest of what was asked; empty if it could not begin, and may be repeated
     submitted: float
     summary: Result  # what is left once the output has been dropped
+    finished: float = 0
     output: bytes = b""
     job: LocalJob | None = None  # until it has finished
 
     def encode(self) -> bytes:
-        head = [self.id, self.request, self.submitted, self.summary.to_dict()]
+        head = [self.id, self.request, self.submitted, self.summary.to_dict(), self.finished]
         return json.dumps(head).encode() + b"\n" + self.output
 
     @classmethod
     def decode(cls, record: bytes) -> _Entry:
         head, _, output = record.partition(b"\n")
-        id, request, submitted, summary = json.loads(head)
-        return cls(id, request, submitted, result_from_dict(summary), output)
+        id, request, submitted, summary, finished = json.loads(head)
+        return cls(id, request, submitted, result_from_dict(summary), finished, output)
 
     async def handle(self) -> LocalJob:
         if self.job or not (output := self.output):
@@ -169,7 +170,7 @@ class Jobs:
         with held, contextlib.ExitStack() as last:
             last.callback(job.finish, result)
             entry.output = await in_thread(lambda: json.dumps([outputs, result.to_dict()]).encode())
-            entry.summary = _without_output(result)
+            entry.summary, entry.finished = _without_output(result), time.time()
             entry.request = "" if job.error else entry.request
             self._unsaved.add(entry.id)
             self._trim(entry)
@@ -183,6 +184,8 @@ class Jobs:
         entries = self._entries or {}
         room = MAX_KEPT_BYTES - len(newest.output)
         earlier = [each for each in entries.values() if not each.job and each is not newest]
+        # By their ends: many may have come and gone while a long one ran beside them.
+        earlier.sort(key=lambda each: each.finished or each.submitted)
         for count, entry in enumerate(reversed(earlier), 2):
             room -= len(entry.output)
             if count > MAX_FINISHED:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...arguments import LANGUAGE, ContextArguments
 from ...config import Settings
-from ...errors import BackendError, LimitExceeded, NoSuchContext
+from ...errors import BackendError, LimitExceeded, NoSuchContext, pool_closed
 from ...kernel import Exchange, Message
 from ...kernel.children import Child
 from ...limits import MAX_CONTEXTS, format_size
@@ -59,6 +59,10 @@ class LocalContext:
     @property
     def is_live(self) -> bool:
         return bool(self.kernel and self.kernel.alive and self.kernel.main is self._slot.kernel)
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.kernel or self.has_state or self.losses or self.queue.has_waiters)
 
     @property
     def is_at_risk(self) -> bool:
@@ -232,12 +236,13 @@ class Contexts:
         context = self._of(cell)
         async with context.queue.turn(cell):
             context.check_open()
+            if self._slot.draining:
+                raise pool_closed()
             try:
                 result = await cell.run(self._slot, self._settings, context)
-            except Exception:  # it did not start, as in a language that the image lacks
-                if not (cell.context or context.losses or context.queue.has_waiters):
-                    self._all.pop(context.info.id, None)
-                raise
+            finally:
+                if not (cell.context or cell.kernel or context.is_wanted):
+                    self._discard(context)  # the image may lack its language
             context.has_state |= cell.is_code and cell.reply is not None
             return result
 
@@ -246,19 +251,18 @@ class Contexts:
         try:
             await context.live()
         except BaseException:
-            self._tasks.spawn(self._remove(context))
-            self._all.pop(context.info.id, None)
+            self._discard(context)
             raise
         return context.info
 
     async def close(self, id: str) -> None:
-        context = self.get(id)
-        del self._all[id]
-        await asyncio.shield(self._tasks.spawn(self._remove(context)))
+        await asyncio.shield(self._discard(self.get(id)))
 
-    async def _remove(self, context: LocalContext) -> None:
+    def _discard(self, context: LocalContext) -> asyncio.Task[None]:
+        if self._all.get(context.info.id) is context:
+            del self._all[context.info.id]
         context.closed = True
-        await context.stop()
+        return self._tasks.spawn(context.stop())
 
     async def languages(self) -> list[str]:
         if not self._languages:

@@ -33,6 +33,7 @@ class OutputLog:
         self.end = 0
         self._size, self._slides = size, slides
         self._chunks: list[Chunk] = []
+        self._pieces = 0  # merged here, but each is an output of its own in a job or a queue
         self._last = {"stdout": b"", "stderr": b""}
 
     @property
@@ -48,7 +49,8 @@ class OutputLog:
         self._last[stream] = (self._last[stream] + data[-3:])[-3:]
         self.end += len(data)
         if not self._slides:
-            if self.end > self._size + _CUT_NOTES or len(chunks) > MAX_PER_CELL:
+            self._pieces += 1
+            if self.end > self._size + _CUT_NOTES or self._pieces > MAX_PER_CELL:
                 raise FrameError("more output than the caps allow")
             return
         while len(chunks) > 1 and (

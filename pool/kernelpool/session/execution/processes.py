@@ -99,18 +99,23 @@ class Processes:
                 del self._all[old.id]
 
     def execute(self, arguments: CommandArguments, sink: OutputSink | None) -> Running[Result]:
+        process: LocalProcess | None = None
+
         async def run() -> Result:
+            nonlocal process
             with self._owner.in_use():
                 process = await self.start(arguments, background=False, sink=sink)
-                try:
-                    return await process.ended()
-                except asyncio.CancelledError:
-                    process.unread = True
-                    process.halt()
-                    raise
+                return await process.ended()
+
+        def abandon() -> None:
+            if process:  # it still gets its result, which a cancelled job keeps
+                process.unread = True
+                process.halt()
+            else:
+                task.cancel()
 
         task = self._tasks.spawn(run(), awaited=True)
-        return Running(task, task.cancel)
+        return Running(task, abandon)
 
     def halt_all(self) -> None:
         """The pool is closing."""
