@@ -14,14 +14,17 @@ from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 
 # bash_kernel types a cell into a terminal, where a tab completes, `!` expands, stderr joins stdout
 # and a command that reads takes the next line. So it gets one line, which reads the cell from a
-# file. It would also restart a shell that has exited, and say that all went well.
+# file. It would also restart a shell that has exited, and say that all went well; and at a second
+# interrupt it would end the cell while the command ran on.
 _BASH = """
-import os, sys, threading
+import os, signal, sys, threading
 from bash_kernel.kernel import BashKernel
 from ipykernel.kernelapp import IPKernelApp
 
-SCRIPT = os.path.dirname(sys.argv[-1]) + "/cell"
 PIPES = f"/proc/{os.getpid()}/fd"
+SCRIPT = f"{PIPES}/{os.memfd_create('cell')}"  # /tmp may be full
+# It knows that a cell has ended by the prompt, which `activate` or a .bashrc would change.
+PROMPT = 'PROMPT_COMMAND="{ PS1=${PS1@Q}; } 2>/dev/null"; PROMPT_COMMAND[99]=$PROMPT_COMMAND'
 DISPLAYS = (
     'for _ in display displayHTML displayJS; do set -- $_; eval "_$(declare -f $1)"; '
     'eval "$1() { _$1 \\\\"\\\\$@\\\\" 2>/dev/tty; }"; done; set --'
@@ -47,7 +50,7 @@ class Kernel(BashKernel):
         self.bashwrapper.child.isalive = lambda: True  # it would take the exit status
         threading.Thread(target=end_with, args=[pid], daemon=True).start()
         self.bashwrapper.child.delaybeforesend = None
-        self.bashwrapper.run_command(DISPLAYS)
+        self.bashwrapper.run_command(f"{PROMPT}; {DISPLAYS}")
 
     def send_response(self, stream, kind, content, *args, **kwargs):
         content = named(content) if kind == "error" else content
@@ -56,7 +59,14 @@ class Kernel(BashKernel):
     def do_execute(self, code, silent, store_history=1, user_expressions=None, allow_stdin=0):
         with open(SCRIPT, "w", encoding="utf-8") as script:
             script.write(code)
+        shell, interrupts = self.bashwrapper, []
+        signal.signal(signal.SIGINT, lambda *_: interrupts.append(shell.child.sendintr()))
         reply = super().do_execute(f". {SCRIPT} </dev/null >{PIPES}/1 2>{PIPES}/2", silent)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if interrupts:  # one that met no command has left a further prompt
+            shell.child.sendline("echo kernelpool''_ready >/dev/tty")
+            shell.child.expect_exact("kernelpool_ready")
+            shell._expect_prompt()
         return named(reply) if reply["status"] == "error" else reply
 
 IPKernelApp.launch_instance(kernel_class=Kernel, capture_fd_output=False, log_level="ERROR")

@@ -16,7 +16,7 @@ from typing import Any, Literal
 from .config import check_code, check_environment, check_key, check_profile_name, check_seconds
 from .errors import LimitExceeded
 from .groups import DEFAULT_PROFILE
-from .limits import KIB, MAX_CODE_BYTES, MAX_PATH_BYTES, format_size, whole_number
+from .limits import KIB, MAX_CODE_BYTES, MAX_PATH_BYTES, format_size
 from .spec import WORKSPACE
 
 MAX_METADATA = 256 * KIB
@@ -76,14 +76,11 @@ class ContextArguments:
 
 @dataclass(slots=True)
 class CommandArguments:
-    """`max_output` takes the place of `limits.output`."""
-
     command: CommandLine
     stdin: bytes | str | None = None
     cwd: Folder | None = None
     env: Mapping[str, str] | None = None
     timeout: float | None = None
-    max_output: int | None = None
 
     def __post_init__(self) -> None:
         self.command = _command(self.command)
@@ -92,8 +89,6 @@ class CommandArguments:
         self.cwd, self.env = _folder(self.cwd), check_environment(self.env)
         if self.timeout is not None:
             self.timeout = check_seconds("timeout", self.timeout)
-        if self.max_output is not None:
-            whole_number("max_output", self.max_output, 100)
 
     @property
     def line(self) -> str:

@@ -25,12 +25,19 @@ def with_env(session, code, env, **options):
         ('echo "a!b"', "a!b\n"),
         ("cat\necho next", "next\n"),
         ("printf 'é\\r\\n'", "é\r\n"),
+        ('PS1="(.venv) $PS1"; echo a', "a\n"),
+        ("PS1='$ ' PROMPT_COMMAND=:; echo a", "a\n"),
         ("f() { echo $1; }; f 'x y'", "x y\n"),
     ],
 )
 def test_bash_cell_is_read_as_a_script_and_not_typed(shared_session, code, printed):
     result = bash(shared_session, code)
     assert (result.status, result.stdout, result.stderr) == ("ok", printed, "")
+
+
+def test_bash_can_clean_up_a_full_tmp(shared_session):
+    assert "No space left" in bash(shared_session, "cat /dev/zero >/tmp/full").stderr
+    assert bash(shared_session, f"rm /tmp/full; echo gone # {'x' * 9000}").stdout == "gone\n"
 
 
 def test_bash_shows_images_and_reports_errors(shared_session):
@@ -74,6 +81,22 @@ def test_interrupt_keeps_a_kernel_and_its_death_costs_only_its_own_variables(sha
     assert (after.value, after.state, after.notice) == ("1", "kept", None)
 
 
+def test_bash_cell_does_not_end_before_its_command_does(shared_session):
+    def cancelled(code):
+        job = shared_session.submit(code, language="bash")
+        next(job.outputs())
+        job.cancel()
+        return job.result()
+
+    result = cancelled("x=1; (trap 'trap - INT' INT; echo started; while :; do sleep 9; done)")
+    assert (result.status, result.state) == ("interrupted", "kept")
+    assert bash(shared_session, "echo $x").stdout == "1\n"
+    assert bash(shared_session, "(exit 7)").exit_code == 7
+
+    result = cancelled("trap '' INT; echo started; sleep 987")
+    assert (result.status, result.state) == ("interrupted", "lost")
+
+
 def test_python_context_is_a_whole_kernel_with_the_same_causes_of_death(pool):
     with pool.lease(tools={"double": lambda n: 2 * n}) as session:
         session.run("x = 'main'; import random")
@@ -112,6 +135,10 @@ def test_loss_of_the_sandbox_names_the_other_kernels_and_reaches_their_cells(ses
 
 
 def test_language_that_the_image_lacks_is_an_error_and_leaves_nothing(shared_session):
+    job = shared_session.submit("1", language="cobol")
+    job.cancel()
+    assert job.result().status == "interrupted"
+    assert "cobol" not in [context.id for context in shared_session.contexts()]
     before = [context.id for context in shared_session.contexts()]
     with pytest.raises(ValueError, match=r"no kernel for r; .*--base IMAGE"):
         shared_session.context("R")

@@ -75,6 +75,13 @@ def test_a_command_is_under_the_memory_limit(sandbox):
     assert sandbox.run_code("x").text == "1"
 
 
+def test_a_command_that_ends_with_its_sandbox_says_why(sandbox, server):
+    command = sandbox.commands.run("sleep 50", background=True)
+    server.http.post(f"/v1/sessions/{sandbox.sandbox_id}/reset").raise_for_status()
+    with pytest.raises(e2b.CommandExitException, match="The session was reset"):
+        command.wait()
+
+
 def test_a_calls_timeout_replaces_the_services_up_to_the_tenants_ceiling(pool_options, point_at):
     tenants = {"acme": {"tokens": [TOKEN], "max_timeout": 4}}
     options = pool_options | {"timeout": 0.5, "max_sessions": 1, "max_waiting": 0}

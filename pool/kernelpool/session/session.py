@@ -197,7 +197,7 @@ class LocalSession:
         def abandon() -> None:
             cell.abandon(self.slot)
             # It need not wait for its turn to do nothing.
-            if cell not in (self._queue.current, *self.contexts.running):
+            if not cell.kernel and cell not in (self._queue.current, *self.contexts.running):
                 task.cancel()
 
         return Running(task, abandon)

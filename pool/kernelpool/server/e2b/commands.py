@@ -118,7 +118,7 @@ async def _events(
         raise Problem(504, f"The command was stopped at {whose}, {seconds:g} s")
     if result.status == "interrupted" and sandbox.paused:
         raise Problem(410, "It was paused, which ends its commands")
-    if result.notice and result.status in ("oom", "crashed"):
+    if result.notice and result.status not in ("ok", "error") and not process.halted:
         yield _data("stderr", f"[kernelpool] {result.notice}\n".encode())
     code = result.exit_code
     end = {"exitCode": code, "exited": True, "status": f"exit status {code}"}

@@ -52,7 +52,7 @@ class LocalProcess:
         self._settings, self._in_use, self._sink = settings, in_use, sink
         self._timeout = arguments.timeout
         self._disk_full: DiskFull | None = None
-        self._cap = cap = arguments.max_output or settings.limits.output
+        self._cap = cap = settings.limits.output
         self._log = OutputLog(max(cap, MIB) if background else cap, slides=background)
         self._loop = loop = asyncio.get_running_loop()
         self._news: asyncio.Future[None] = loop.create_future()
