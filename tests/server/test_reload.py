@@ -175,6 +175,29 @@ def test_adopted_e2b_sandboxes_stay_as_they_were_running_or_paused(make_server):
     assert '"42"' in run(running, "6 * 7") and '"42"' in run(paused, "x * 7")
 
 
+def test_e2b_access_token_needs_more_than_the_settings_and_still_hears_of_an_end(make_server):
+    """The second service has the same token, as has anyone who reads the settings."""
+
+    def health(server, id, token):
+        with server.client() as http:
+            return http.get("/health", headers={"E2b-Sandbox-Id": id, "X-Access-Token": token})
+
+    first, second = make_server(warm=0), make_server(warm=0)
+    made = first.http.post("/sandboxes", json={}).json()
+    id, token = made["sandboxID"], made["envdAccessToken"]
+    assert health(first, id, token).status_code == 204
+    gone = health(second, id, token)  # as after a restart with no store
+    second.http.post(
+        "/v1/sessions",
+        json={"key": id, "metadata": first.http.get(f"/v1/sessions/{id}").json()["metadata"]},
+    )
+    copied = second.http.get(f"/sandboxes/{id}").json()["envdAccessToken"]
+    assert health(first, id, copied).status_code == 401
+    first.http.delete(f"/sandboxes/{id}")
+    ended = health(first, id, token)
+    assert (gone.status_code, gone.text) == (ended.status_code, ended.text)
+
+
 def test_adopted_session_that_has_expired_says_so(make_server):
     server = make_server(tokens=[TOKEN], warm=0)
     with connect(server.url, token=TOKEN) as pool:

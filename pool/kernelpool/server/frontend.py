@@ -38,7 +38,7 @@ class Frontend:
     token_query: str | None = None  # a query parameter that may carry the token
     token_header: str | None = None  # a header that may, in lower case
     # A credential of the frontend's own, asked when no token matched. Compare it in constant time.
-    credential: Callable[[HTTPConnection], Tenant | None] | None = None
+    credential: Callable[[HTTPConnection], Awaitable[Tenant | None]] | None = None
     max_body: Callable[[Scope], int] = lambda _: MAX_BODY
     render: Callable[[Problem], Response] = as_json  # how its clients expect a refusal
     # Entered before the first request, and left after the pool has closed.

@@ -175,7 +175,7 @@ class Guard:
         for offer in offers:
             if offer and (tenant := await self._service.tenants.authenticate(offer)):
                 return tenant, offer
-        if frontend.credential and (tenant := frontend.credential(HTTPConnection(scope))):
+        if frontend.credential and (tenant := await frontend.credential(HTTPConnection(scope))):
             return tenant, None
         what = "The token is wrong." if any(offers) else "A token is needed."
         message = f"{what} Send the service's token as `Authorization: Bearer TOKEN`."

@@ -71,12 +71,16 @@ class Signer:
         )
 
     async def _sign(self, link: Link) -> str:
+        return hmac.new(await self.secret(), json.dumps(link).encode(), "sha256").hexdigest()[:32]
+
+    async def secret(self) -> bytes:
         if not self._secret:
             from ..store import secret  # a store needs POSIX, and the service does not
 
+            await self._pool.open()
             assert self._pool.store
             self._secret = await secret.read(self._pool.store)
-        return hmac.new(self._secret, json.dumps(link).encode(), "sha256").hexdigest()[:32]
+        return self._secret
 
 
 def _check_url(url: str) -> str:

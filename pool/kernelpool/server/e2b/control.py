@@ -101,7 +101,7 @@ async def create(request: Request, wanted: NewSandbox) -> Any:
     earlier = await sandboxes_of(request).of(tenant_of(request), stored=False) if key else []
     sandbox = next((each for each in earlier if each.facts.idempotency_key == key), None)
     sandbox = sandbox or await while_connected(request, _create(request, wanted, facts))
-    return with_tokens(request, sandbox)
+    return await with_tokens(request, sandbox)
 
 
 async def _create(request: Request, wanted: NewSandbox, facts: Facts) -> Sandbox:
@@ -161,7 +161,7 @@ def page(items: Sequence[object], start: int, limit: int) -> Response:
 
 @router.get("/sandboxes/{id}")
 async def get_info(request: Request, id: str) -> Any:
-    return with_tokens(request, await named(request, id))
+    return await with_tokens(request, await named(request, id))
 
 
 @router.post("/sandboxes/{id}/connect")
@@ -170,7 +170,7 @@ async def connect(request: Request, id: str, wanted: Connect | None = None) -> A
     sandbox, wanted = await named(request, id), wanted or Connect()
     wanted.check_size(sandbox.session.settings)
     await sandbox.resume(wanted.timeout, variables=wanted.memory)
-    return with_tokens(request, sandbox)
+    return await with_tokens(request, sandbox)
 
 
 @router.post("/sandboxes/{id}/pause", status_code=204)
@@ -205,8 +205,8 @@ async def is_running(request: Request) -> None:
     await addressed(request)
 
 
-def with_tokens(request: Request, sandbox: Sandbox) -> dict[str, Any]:
-    token = access_token(request, sandbox.id)
+async def with_tokens(request: Request, sandbox: Sandbox) -> dict[str, Any]:
+    token = await access_token(request, sandbox.id)
     return describe(sandbox) | {"envdAccessToken": token, "trafficAccessToken": token}
 
 

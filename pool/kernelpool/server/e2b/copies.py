@@ -50,7 +50,7 @@ async def fork(request: Request, id: str, wanted: Fork | None = None) -> Any:
         try:
             for _ in range(wanted.count):
                 copy = await _copy(request, source, state, timeout=wanted.timeout)
-                results.append({"sandbox": with_tokens(request, copy)})
+                results.append({"sandbox": await with_tokens(request, copy)})
         except EXPECTED as error:  # the rest would only wait for the same
             problem = problem_of(error)
             failure = {"error": {"code": problem.status_code, "message": problem.message}}

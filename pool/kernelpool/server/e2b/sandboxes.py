@@ -37,6 +37,7 @@ SANDBOX_PATHS = (
     "/process.Process",
 )
 _ID = re.compile("e2b[0-9a-f]{32}")
+_ENDED = "It was killed, timed out, or was idle for too long"
 
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 Variables = dict[Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")], Text]
@@ -117,41 +118,53 @@ class Sandboxes:
                 "Kill or delete some, or have the operator raise store_size."
             )
 
-    def tenant_by_access_token(self, connection: HTTPConnection) -> Tenant | None:
+    async def tenant_by_access_token(self, connection: HTTPConnection) -> Tenant | None:
         if signatures.is_signed(connection):
-            return self._tenant_by_signature(connection)
+            return await self._tenant_by_signature(connection)
         headers, found = connection.headers, None
         # The calls on contexts send only the second.
         offered = headers.get("x-access-token") or headers.get("e2b-traffic-access-token")
-        if offered and connection.scope["path"].startswith(SANDBOX_PATHS):
-            for tenant in self.service.tenants:
-                for token in tenant.settings.tokens:
-                    expected = _derive(token.digest, headers.get(ID_HEADER, ""))
-                    if hmac.compare_digest(expected.encode(), offered.encode()):
-                        found = tenant
+        if not (offered and connection.scope["path"].startswith(SANDBOX_PATHS)):
+            return None
+        secret, id = await self.service.signer.secret(), headers.get(ID_HEADER, "")
+        for tenant in self.service.tenants:
+            for token in tenant.settings.tokens:
+                expected = _derive(secret, token.digest, id)
+                if hmac.compare_digest(expected.encode(), offered.encode()):
+                    found = tenant
+        # With no store, a restart ends both the secret and the sandboxes. The SDK must hear which.
+        may_be_from_before = not (found or self.service.settings.store) and _ID.fullmatch(id)
+        if may_be_from_before and all(known.id != id for known in self._known.values()):
+            raise Problem(410, _ENDED)
         return found
 
-    def _tenant_by_signature(self, connection: HTTPConnection) -> Tenant | None:
+    async def _tenant_by_signature(self, connection: HTTPConnection) -> Tenant | None:
         """Such a URL names no sandbox, so each that runs is tried."""
+        secret = await self.service.signer.secret()
         for sandbox in list(self._known.values()):
             if (tenant := self.service.tenants.get(sandbox.tenant.id)) and not sandbox.has_ended:
-                tokens = (_derive(token.digest, sandbox.id) for token in tenant.settings.tokens)
+                tokens = (
+                    _derive(secret, each.digest, sandbox.id) for each in tenant.settings.tokens
+                )
                 if any(signatures.is_signed_with(connection, token) for token in tokens):
                     connection.scope[_SIGNED_ID] = sandbox.id
                     return tenant
         return None
 
 
-def access_token(request: Request, id: str) -> str:
-    """Derived from the caller's token, so it outlasts a restart and is revoked with that token.
-    A sandbox that has ended can still answer that it has."""
+async def access_token(request: Request, id: str) -> str:
+    """Derived from the caller's token, so it is revoked with that, and from the service's secret,
+    so a token's hash does not give it. A sandbox that has ended can still answer that it has."""
+    secret = await sandboxes_of(request).service.signer.secret()
     digests = [token.digest for token in tenant_of(request).settings.tokens]
     own = digest_of(request.headers.get(KEY_HEADER, ""))
-    return _derive(own if own in digests else digests[0], id)
+    if not digests:
+        raise Problem(401, "The token was revoked.")
+    return _derive(secret, own if own in digests else digests[0], id)
 
 
-def _derive(digest: bytes, id: str) -> str:
-    return hmac.new(digest, f"e2b/{id}".encode(), "sha256").hexdigest()
+def _derive(secret: bytes, digest: bytes, id: str) -> str:
+    return hmac.new(secret, f"e2b/{digest.hex()}/{id}".encode(), "sha256").hexdigest()
 
 
 def sandboxes_of(request: Request) -> Sandboxes:
@@ -173,7 +186,7 @@ async def addressed(request: Request) -> Sandbox:
         raise Problem(400, "The header E2b-Sandbox-Id is missing. Use a newer version of the SDK.")
     sandbox = await sandboxes_of(request).get(tenant_of(request), id)
     if not sandbox or sandbox.facts.snapshot_of:
-        raise Problem(410, "It was killed, timed out, or was idle for too long")
+        raise Problem(410, _ENDED)
     if sandbox.paused:
         if not sandbox.facts.auto_resume:
             raise Problem(410, "It is paused, and connect() resumes it")
