@@ -89,7 +89,7 @@ def test_ps_gives_the_counts_of_each_tenant_in_the_services_settings(server, cap
         acme.lease("chat")
     assert main(["ps", "--url", server.url, "--tenants", json.dumps(TENANTS)]) == 0
     _, row, *summaries = capsys.readouterr().out.splitlines()
-    assert row.endswith(" chat")
+    assert row.split()[-2:] == ["acme", "chat"]
     assert (
         main(["ps", "--url", server.url, "--tenants", json.dumps(TENANTS), "--token", TOKEN]) == 0
     )

@@ -45,9 +45,10 @@ def ps(
         widest = stats.get(None) or next(iter(stats.values()))
         print(json.dumps({"stats": widest, "sessions": sessions}))
         return
-    rows = [("SANDBOX", "STATE", "MEMORY", "KEY"), *map(_row, sessions)]
-    for sandbox, state, memory, key in rows if sessions else ():
-        print(f"{sandbox:<14}{state:<14}{memory:>10}  {key}")
+    rows = [("SANDBOX", "STATE", "MEMORY", "TENANT", "KEY"), *map(_row, sessions)]
+    width = max(len(row[3]) for row in rows) + 2 if len(stats) > 1 else 0
+    for sandbox, state, memory, owner, key in rows if sessions else ():
+        print(f"{sandbox:<14}{state:<14}{memory:>10}  {owner:<{width}.{width}}{key}")
     summary = "{leased} of {max_sessions} sessions in use, {waiting} waiting, {warm} warm."
     for tenant, counts in stats.items():
         print(one_line(f"{tenant}: " * bool(tenant) + summary.format(**counts)))
@@ -79,18 +80,20 @@ async def _fetch(
             stats[about.get("stats_of")] = about["stats"]
             found = await pool.http.ask("GET", f"/sessions?memory=true&asleep={asleep}")
             # By lease, since two of the tokens may be one tenant's.
-            sessions |= {session["lease"]: session for session in found["sessions"]}
+            whose = {"tenant": about.get("stats_of")}
+            sessions |= {session["lease"]: session | whose for session in found["sessions"]}
         finally:
             await pool.close()
     return stats, list(sessions.values())
 
 
-def _row(session: dict[str, Any]) -> tuple[str, str, str, str]:
+def _row(session: dict[str, Any]) -> tuple[str, str, str, str, str]:
     idle = session["idle_seconds"]
     idle_for = f"idle {idle:.0f} s" if idle < 120 else f"idle {idle / 60:.0f} min"
     return (
         one_line(session["sandbox_id"] or "-")[:12],
         "asleep" if session.get("asleep") else "running" if session["busy"] else idle_for,
         f"{session['memory'] / MIB:,.0f} MiB" if session["memory"] else "-",
+        one_line(session["tenant"] or "-"),
         one_line(session["name"]),
     )
