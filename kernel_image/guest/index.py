@@ -13,6 +13,7 @@ from .inotify import Inotify
 from .workspace import names_in
 
 _FEW = 4  # a scan of so few files is cheaper than one of the uid's 128 inotify instances
+_QUICK_SCAN = 10_000  # files; as many as a workspace in memory holds
 _MASK = 2**64 - 1
 
 #: Called with a path, what is there now, and whether it has other content than it had.
@@ -58,14 +59,17 @@ class Index:
         try:
             if touched is None or (touched and self.is_full) or not self.has_events:
                 return self._scan("", scanned)
+            has_other_names = False  # a write gives no event for a file's other hard links
             for folder, name in sorted(touched):
                 if folder in self._folders and folder not in scanned:
                     info = self._check(folder, name, touched=True)
                     if info and stat.S_ISDIR(info.st_mode):
                         self._scan(f"{folder}{name}/", scanned)
-                    elif info and info.st_nlink > 1:  # its other names get no event
-                        return self._scan("", scanned)
-            for folder in sorted(self._unwatched):
+                    elif info:
+                        has_other_names |= info.st_nlink > 1
+                    elif not spill.is_temporary(name):  # it is gone, so its links cannot be counted
+                        has_other_names |= self._count <= _QUICK_SCAN
+            for folder in [""] if has_other_names else sorted(self._unwatched):
                 self._scan(folder, scanned)
         except TimeoutError:
             self._unwatched.add("")

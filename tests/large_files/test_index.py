@@ -110,6 +110,17 @@ def test_write_through_a_hard_link_changes_both_names(tmp_path):
     assert changes.take() == [("f0", 2), ("twin", 2)]
 
 
+def test_write_through_a_hard_link_that_is_then_removed_changes_the_other_name(tmp_path):
+    fill(tmp_path, 6)
+    changes = Changes(str(tmp_path), 1000, 1024)
+    since(changes, 0)
+    os.link(tmp_path / "f0", tmp_path / "twin")
+    (tmp_path / "twin").write_text("xy")
+    (tmp_path / "twin").unlink()
+    assert changes.take() == [("f0", 2)]
+    assert since(changes, 1)["f0"][1] == 2
+
+
 def test_file_that_is_mapped_for_writing_is_always_listed_and_marked(tmp_path, monkeypatch):
     fill(tmp_path, 6)
     monkeypatch.setattr(workspace, "_TICK_NS", 0)
