@@ -85,7 +85,7 @@ def _settle(session: Session, code: str) -> None:
 
 
 def beside_files(scale: float) -> Iterator[Row]:
-    count, size = int(100_000 * scale), int(5000 * scale)
+    count, size, rounds = int(100_000 * scale), int(5000 * scale), max(int(150 * scale), 15)
     contents = {
         "nothing": "0",
         f"{count:,} files": _CREATE.format(count),
@@ -104,10 +104,10 @@ def beside_files(scale: float) -> Iterator[Row]:
                 os.sync()
                 runners = {name: checked(session) for name, session in sessions.items()}
                 times: dict[str, dict[str, Samples]] = {
-                    what: interleaved(runners, cell, 300) for what, cell in cells.items()
+                    what: interleaved(runners, cell, rounds) for what, cell in cells.items()
                 }
                 writes = {name: partial(each.files.write, "f") for name, each in sessions.items()}
-                times["files.write"] = interleaved(writes, str, 50)
+                times["files.write"] = interleaved(writes, str, rounds // 3)
                 for session in sessions.values():
                     session.close()
             for what, samples in times.items():
