@@ -1,5 +1,6 @@
 """Sleep, forks and the store move only what they must of a workspace on disk."""
 
+import asyncio
 import hashlib
 import os
 import tempfile
@@ -10,6 +11,9 @@ import pytest
 from kernelpool import BackendError, FileInfo
 from kernelpool.backends.volumes import loop
 from kernelpool.kernel import Kernel
+from kernelpool.kernel.transfer import SandboxEnded
+from kernelpool.session.recovery.carryover import Carryover
+from kernelpool.session.workspace import host_copy
 from support.cells import evaluate
 from support.disks import Disk
 from support.waiting import eventually
@@ -115,6 +119,25 @@ def test_write_through_a_memory_map_is_saved_at_sleep(open_pool):
         saved(session)
         evaluate(session, "m[1] = 2")
     assert open_pool().get("a").files.read("f")[:3] == b"\1\2\0"
+
+
+def test_sandbox_that_dies_while_the_closing_pool_saves_it_keeps_its_files(open_pool, monkeypatch):
+    fetch, collect = host_copy._fetch, Carryover.collect
+
+    async def die_once(transfer, *_):
+        monkeypatch.setattr(host_copy, "_fetch", fetch)
+        await transfer.kernel.stop()
+        raise SandboxEnded("The sandbox has ended.")
+
+    async def collect_late(*arguments):
+        await asyncio.sleep(0.3)  # so that the save fails before the volume is taken over
+        await collect(*arguments)
+
+    with open_pool() as pool:
+        pool.lease("a").files.write("f", "kept")
+        monkeypatch.setattr(Carryover, "collect", collect_late)
+        monkeypatch.setattr(host_copy, "_fetch", die_once)
+    assert open_pool().get("a").files.read("f") == b"kept"
 
 
 def test_session_whose_kernel_has_just_died_sleeps_with_its_files(open_pool):

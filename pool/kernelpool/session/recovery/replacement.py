@@ -174,7 +174,8 @@ class SandboxSlot:
     def replacement(self) -> asyncio.Task[None]:
         """The task that gets the next sandbox, started if it is not running."""
         self.lifecycle.check_open()
-        if self.draining and not self.holds_volume:
+        # A kernel that has just ended has its volume until the salvage takes it.
+        if self.draining and not (self.holds_volume or (self.kernel and self.kernel.volume)):
             raise pool_closed()
         if not self._replacing or self._replacing.done():
             self._replacing = self._tasks.spawn(self._replace(), awaited=True)
