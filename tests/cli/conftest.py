@@ -3,6 +3,7 @@ from typing import NamedTuple
 
 import pytest
 
+from kernelpool.backends import choice
 from kernelpool.cli import main
 from support.daemons import Daemon
 
@@ -23,6 +24,7 @@ class Outcome(NamedTuple):
 def cli(capfd, monkeypatch, tmp_path):
     """Runs the command in this process, in an empty folder, with none of the user's settings."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(choice, "_tell_always", False)  # an earlier command may have set it
     for name in list(os.environ):
         if name.startswith("KERNELPOOL_") and name != "KERNELPOOL_BASE":
             monkeypatch.delenv(name)
