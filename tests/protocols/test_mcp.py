@@ -290,7 +290,8 @@ async def test_a_full_pool_and_a_deadline_are_told_to_the_model(small_server):
     async with connect(small_server) as first, connect(small_server) as second:
         await call(first, "run_python", code="import time; time.sleep(3.2)", timeout=60)
         assert "3 s" in await call(first, "run_python", failed=True, code="while True: pass")
-        assert "1 of 1 leased" in await call(second, "run_python", failed=True, code="1")
+        refusal = await call(second, "run_python", failed=True, code="1")
+        assert "has 1 leased" in refusal and "That is the service's limit" in refusal
 
 
 def test_stdio_initializes_before_the_pool_is_open_and_leaves_nothing(tmp_path):
@@ -350,7 +351,8 @@ def test_allowed_hosts_are_an_open_world_and_no_connection_is_stored(pool_option
             return server.http.post(f"/mcp{query}", json=body, headers=headers).json()["result"]
 
         tools = ask({"jsonrpc": "2.0", "id": 2, "method": "tools/list"})["tools"]
-        assert [t["name"] for t in tools if t["annotations"]["openWorldHint"]] == ["run_python"]
+        reaching = [t["name"] for t in tools if t["annotations"]["openWorldHint"]]
+        assert reaching == ["run_python", "run_shell"]
         ask(request("write_file", path="a", content="of the connection"))
         ask(request("write_file", path="a", content="of the key"), "?session=chat")
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())

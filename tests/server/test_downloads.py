@@ -34,7 +34,8 @@ def test_head_has_the_headers_of_get(server, url):
     head, whole = server.http.head(url), server.http.get(url)
     assert (head.content, whole.content == DATA) == (b"", True)
     assert (head.headers["content-length"], head.headers["accept-ranges"]) == (str(END), "bytes")
-    assert {**head.headers, "date": ""} == {**whole.headers, "date": ""}
+    own = {"date": "", "x-request-id": ""}
+    assert {**head.headers, **own} == {**whole.headers, **own}
     assert server.http.head(f"{url}x").status_code == 404
     assert server.http.head(url.removesuffix("/f")).status_code == 409
 
