@@ -98,6 +98,8 @@ class _Progress:
             state, cpu_now = _state(pid)
             if state == b"Z":  # a process that it started has the pipe too
                 break
+            if state == b"T":  # forked just as `kill_all` stopped everything, it missed the SIGCONT
+                os.kill(pid, signal.SIGCONT)
             stalled += _POLL_SECONDS if state == b"S" else cpu_now - cpu
             if shared[_SENDING] or place != (shared[_ITEM], shared[_BLOCKS]):
                 place, since, stalled = (shared[_ITEM], shared[_BLOCKS]), time.monotonic(), 0.0

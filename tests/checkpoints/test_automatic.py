@@ -39,6 +39,19 @@ def test_each_kind_of_death_goes_back_to_the_last_finished_cell(session):
         assert session.sandbox_id != before
 
 
+def test_checkpoint_goes_on_when_its_writer_was_left_stopped(session):
+    session.run("""
+import os, signal
+class Stops:
+    def __reduce__(self):
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return int, (7,)
+x = Stops()
+""")
+    assert session.run("os.abort()").state == "restored"
+    assert session.run("x").value == "7"
+
+
 def test_two_deaths_in_a_row_restore_the_same_state(session):
     session.run("x = 7; numbers = (n for n in [])")
     results = [session.run("import os; os.abort()") for _ in range(2)]
