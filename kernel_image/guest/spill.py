@@ -33,6 +33,7 @@ def prepare(workspace: str, memory: int) -> None:
         TMPDIR=folder,
         POLARS_TEMP_DIR=folder,
         POLARS_OOC_SPILL_DIR=folder,
+        POLARS_ENGINE_AFFINITY="streaming",  # else `collect` loads each column that it uses, whole
         # DuckDB takes 80% of this, or else of the limit, which leaves Python too little. It is the
         # only way to tell every connection of less.
         SLURM_MEM_PER_NODE=str(memory * 8 // 10 // 10**6),
