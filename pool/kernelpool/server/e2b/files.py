@@ -30,7 +30,7 @@ from ...tasks import write_in_thread
 from ...text import encodable, one_line
 from ..frontend import BODY_LIMIT
 from ..problems import Problem
-from ..v1.files import download
+from ..v1.downloads import Download
 from . import rpc
 from .sandboxes import addressed
 
@@ -72,7 +72,7 @@ def _full(name: str) -> str:
 
 @router.get("/files")
 async def read(request: Request, path: str) -> Response:
-    return await download(request, (await addressed(request)).session, at_home(path))
+    return Download(request, (await addressed(request)).session, at_home(path))
 
 
 @router.post("/files")

@@ -61,18 +61,13 @@ async def list_files(
 async def read_file(request: Request, key: Key, path: FilePath) -> Response:
     """A file's bytes, as a download. It takes one `Range`, and an ETag as `If-Range`."""
     name = workspace_path(from_segment(path))
-    return await download(request, await find(request, key), name)
+    return Download(request, await find(request, key), name)
 
 
 @router.head(_ONE, response_class=Response)
 async def describe_file(request: Request, key: Key, path: FilePath) -> Response:
     """The headers of a file's download, with its size."""
     return await read_file(request, key, path)
-
-
-async def download(request: Request, session: LocalSession, path: str) -> Response:
-    """The answer to a GET or a HEAD of a file, for every route that gives one."""
-    return Download(request, session, path)
 
 
 @router.put(_ONE, status_code=204, openapi_extra=schemas.UPLOAD)
