@@ -77,7 +77,7 @@ def store(scale: float) -> Iterator[Row]:
             Path(home, "lock").touch()
         with Pool(warm=0, checkpoints=True, store=folder) as pool:
             small_save = pool.lease("b").files.write
-            while len(pool._core._leases._store.folder._sizes) < count:
+            while len(pool._core._leases._store.storage._sizes) < count:
                 time.sleep(_THINK_SECONDS)
             times["many"] = [milliseconds(small_save, "f", str(n)) for n in range(21)]
     extra = median(times["on"]) - median(times["off"])

@@ -10,7 +10,7 @@ import pytest
 from kernelpool import AsyncPool, BackendError, Closed, Limits, PoolBusy
 from kernelpool.server.tenant_settings import tenant_id
 from kernelpool.store import record
-from kernelpool.store.folder import Claim
+from kernelpool.store.folder import FolderClaim
 from support import containers
 from support.server import TOKEN, Server
 from support.waiting import eventually
@@ -61,10 +61,10 @@ def test_call_that_meets_the_close_of_a_sleeping_session_leaves_nothing(
 
 
 def test_session_whose_close_goes_through_late_does_not_go_on_unsaved(open_pool, monkeypatch):
-    pool, thaw, delete = open_pool(checkpoints=True), threading.Event(), Claim.delete
+    pool, thaw, delete = open_pool(checkpoints=True), threading.Event(), FolderClaim.delete
     session = pool.lease("a")
     with monkeypatch.context() as patch:
-        patch.setattr(Claim, "delete", lambda *given: thaw.wait() and delete(*given))
+        patch.setattr(FolderClaim, "delete", lambda *given: thaw.wait() and delete(*given))
         patch.setattr(record, "ANSWER_SECONDS", 0.5)
         with pytest.raises(BackendError, match="did not answer in time"):
             session.close()

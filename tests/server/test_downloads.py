@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from kernelpool.kernel import Kernel
-from kernelpool.store.folder import Folder
+from kernelpool.store.folder import FolderContents
 from support.server import Server
 
 DATA = random.Random(0).randbytes(30_000_000)
@@ -72,14 +72,19 @@ def test_range_outside_the_file_is_416(server, url):
 
 
 def test_range_reads_little_more_than_it_gives(server, url, monkeypatch):
-    sizes, call, read = [], Kernel.call, Folder.read
+    sizes, call, read = [], Kernel.call, FolderContents.blob
 
     def counting(self, op, body=b"", **arguments):
         sizes.append(arguments.get("size", 0))
         return call(self, op, body, **arguments)
 
     monkeypatch.setattr(Kernel, "call", counting)
-    monkeypatch.setattr(Folder, "read", lambda *given: sizes.append(given[2].size) or read(*given))
+
+    def blob(*given):
+        sizes.append(len(data := read(*given)))
+        return data
+
+    monkeypatch.setattr(FolderContents, "blob", blob)
     assert server.http.get(url, headers={"Range": "bytes=20000000-20000009"}).status_code == 206
     assert 10 <= sum(sizes) < 4_300_000
     assert server.http.get("/v1/sessions/asleep").json()["asleep"]

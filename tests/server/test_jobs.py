@@ -8,7 +8,7 @@ import pytest
 
 from kernelpool import BackendError, LimitExceeded, connect
 from kernelpool.session import jobs
-from kernelpool.store.folder import Claim
+from kernelpool.store.storage import Claim
 from support.cells import GATED, SLEEP, evaluate, running, value_of
 from support.server import OTHER_TOKEN, TOKEN, Command
 

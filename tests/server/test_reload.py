@@ -15,7 +15,7 @@ from kernelpool import BackendError, PoolBusy, connect
 from kernelpool.errors import StoreError
 from kernelpool.pool import LocalPool
 from kernelpool.server.service import Service
-from kernelpool.store import adoptions
+from kernelpool.store import Store
 from support.cells import evaluate
 from support.server import OTHER_TOKEN, TOKEN, Command, Server
 from support.waiting import eventually
@@ -214,11 +214,11 @@ def test_adopted_session_that_has_expired_says_so(make_server):
 def test_adoption_that_the_store_cannot_record_keeps_the_old_tokens(
     make_server, tmp_path, monkeypatch
 ):
-    async def fail(*_):
+    async def fail(*_, **__):
         raise StoreError("The disk is full.")
 
     server = make_server(tokens=[TOKEN], store=tmp_path / "store", warm=0)
-    monkeypatch.setattr(adoptions, "record", fail)
+    monkeypatch.setattr(Store, "share", fail)
     with pytest.raises(StoreError):
         reload(server, acme=[NEW_TOKEN])
     assert (status(server, TOKEN), status(server, NEW_TOKEN)) == (200, 401)

@@ -20,6 +20,7 @@ from .problems import Problem
 from .tenant import Tenant
 
 ROUTE = "/links"
+SECRET_FILE = "links.secret"
 LONGEST_SECONDS = 7 * 86_400
 
 _PATH = re.compile(rf"{ROUTE}/([^/]+)/([^/]+)/(.+)")
@@ -75,11 +76,13 @@ class Signer:
 
     async def secret(self) -> bytes:
         if not self._secret:
-            from ..store import secret  # a store needs POSIX, and the service does not
-
             await self._pool.open()
             assert self._pool.store
-            self._secret = await secret.read(self._pool.store)
+            secret = await self._pool.store.share(SECRET_FILE, secrets.token_bytes(32))
+            if len(secret) < 32:
+                why = f"{SECRET_FILE} is cut short. Delete it, which ends all links"
+                raise self._pool.store.error("used", why)
+            self._secret = secret
         return self._secret
 
 

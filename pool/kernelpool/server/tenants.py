@@ -13,6 +13,8 @@ from ..session import LocalSession
 from .tenant import Tenant
 from .tenant_settings import TenantSettings, Token, digest_of, tenant_id
 
+_ADOPTED = ".tenant"  # after a plain token's id: the store's file that names its tenant
+
 
 class Tenants:
     """Iterating gives the current ones. A Tenant stays the same object over reloads."""
@@ -77,9 +79,8 @@ class Tenants:
         named = {id: each for id, each in settings.items() if not each.is_plain}
         async with self._lock:
             if named and self._pool.store:  # other replicas record theirs there too
-                from ..store import adoptions  # a store needs POSIX, and the service does not
-
-                self._adoptions |= await adoptions.read(self._pool.store)
+                for file, name in (await self._pool.store.shared(_ADOPTED)).items():
+                    self._adoptions[file.removesuffix(_ADOPTED)] = name.decode("ascii").strip()
             for id, each in named.items():
                 for token in each.tokens:
                     await self._adopt(id, token, settings)
@@ -93,9 +94,7 @@ class Tenants:
         # A token that moves on to another tenant does not take those sessions along.
         if self._adoptions.get(former) not in settings:
             if self._pool.store:
-                from ..store import adoptions
-
-                await adoptions.record(self._pool.store, former, name)
+                await self._pool.store.share(former + _ADOPTED, f"{name}\n".encode(), replace=True)
             self._adoptions[former] = name
         self._adopted.add((name, token.digest))
 

@@ -20,10 +20,12 @@ from ..session.notices import SUPERSEDED
 from ..session.recovery.checkpoint import SavedState
 from ..session.recovery.record import Status, Stored, StoredLease
 from ..tasks import Tasks, log, settled, within
-from .content import StoredBlob, keeping_last
-from .folder import Claim, Folder, Head, is_claimed, key_in_use
+from .content import Read, StoredBlob, keeping_last
+from .folder import Folder
+from .head import Contents, Head, home_of, read
 from .manifest import Ref
 from .reader import StoredSession
+from .storage import Claim, Storage
 from .writer import StoreWriter
 
 T = TypeVar("T")
@@ -36,25 +38,25 @@ TIDY_SECONDS = 3600.0
 
 class Store:
     def __init__(self, settings: Settings, tasks: Tasks) -> None:
-        self.folder = Folder(settings)
+        self.storage: Storage = Folder(settings)
         self._tasks = tasks
         self._records: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
         self._tidying: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self.call(self.folder.open, "opened", ANSWER_SECONDS)
+        await self.call(self.storage.open, "opened", ANSWER_SECONDS)
         self._tidying = self._tasks.spawn(self._tidy())
 
     async def _tidy(self) -> None:
         while True:
             try:
-                await self.call(self.folder.tidy, "cleaned up", TIDY_SECONDS)
+                await self.call(self.storage.tidy, "cleaned up", TIDY_SECONDS)
             except StoreError as error:
                 log.warning("%s", error)
             await asyncio.sleep(TIDY_SECONDS)
 
     def close(self) -> None:
-        self.folder.closed = True
+        self.storage.closed = True
         if self._tidying:
             self._tidying.cancel()
 
@@ -65,29 +67,41 @@ class Store:
         """The leases, by key. A format 1 state does not hold its key, so it is left out."""
 
         def job() -> dict[str, StoredLease]:
-            return {h.manifest.key: _lease_of(h) for h in self.folder.heads() if h.manifest}
+            return {h.manifest.key: _lease_of(h) for h in self.storage.heads() if h.manifest}
 
         return await self.call(job, "read", LIST_SECONDS)
+
+    async def shared(self, suffix: str) -> dict[str, bytes]:
+        """The small files that the store's pools share, by name, if that has this suffix."""
+        return await self.call(partial(self.storage.shared, suffix), "read", LIST_SECONDS)
+
+    async def share(self, name: str, data: bytes, *, replace: bool = False) -> bytes:
+        """What such a file then holds. Without `replace`, the first to write it wins."""
+        job = partial(self.storage.share, name, data, replace=replace)
+        return await self.call(job, "written", ANSWER_SECONDS)
 
     async def call(self, job: Callable[[], T], verb: str, seconds: float) -> T:
         try:
             return await within(in_daemon_thread(job), seconds)
         except (asyncio.TimeoutError, OSError) as error:
             why = getattr(error, "strerror", None) or "it did not answer in time"
-            failure = StoreError(
-                f"The store {self.folder.path} could not be {verb}: {why}. "
-                "Check its disk, its permissions and store_size."
-            )
-            failure.why = why
-            raise failure from error
+            raise self.error(verb, why) from error
+
+    def error(self, verb: str, why: str) -> StoreError:
+        storage = self.storage
+        failure = StoreError(
+            f"The store {storage.name} could not be {verb}: {why}. {storage.advice}"
+        )
+        failure.why = why
+        return failure
 
 
 class Record:
     """One key. session/recovery/record.py documents what a session calls."""
 
     def __init__(self, store: Store, key: str, tasks: Tasks) -> None:
-        self._store, self._folder, self._key, self._tasks = store, store.folder, key, tasks
-        self._home = store.folder.home(key)
+        self._store, self._storage, self._key, self._tasks = store, store.storage, key, tasks
+        self._home = home_of(key)
         self._claim: Claim | None = None
         self._owner = ""  # the lease that has the claim
         self._size = 0  # of what is stored, for the deadlines
@@ -123,14 +137,14 @@ class Record:
 
     async def lease(self) -> StoredLease | None:
         """That of the key's session in the store, if it has one."""
-        head = await self._queue(lambda: self._folder.head(self._home), "read")
+        head = await self._queue(lambda: self._storage.head(self._home), "read")
         self._size = sum(head.manifest.blobs.values()) if head and head.manifest else self._size
         return _lease_of(head) if head else None
 
     async def tombstone(self) -> str | None:
         def job() -> str | None:
             # Format 1 left one beside an earlier state, and so does a deletion that is cut short.
-            return None if self._folder.head(self._home) else self._folder.tombstone(self._home)
+            return None if self._storage.head(self._home) else self._storage.tombstone(self._home)
 
         return await self._queue(job, "read")
 
@@ -143,16 +157,16 @@ class Record:
         return claim
 
     def _readable(self, lease: str) -> Head | None:
-        if not self._claim and is_claimed(self._home):
-            raise key_in_use(self._folder)
-        _check_lease(head := self._folder.head(self._home), lease)
+        if not self._claim and self._storage.is_claimed(self._home):
+            raise self._storage.key_in_use()
+        _check_lease(head := self._storage.head(self._home), lease)
         return head
 
     def _take(self, lease: str) -> Claim:
         """Own the key, unless it has passed to another lease."""
         if not self._claim:
-            self._folder.head(self._home)  # which drops an expired state
-            claim = Claim(self._folder, self._home)
+            self._storage.head(self._home)  # which drops an expired state
+            claim = self._storage.claim(self._home)
             try:
                 _check_lease(claim.head, lease)
             except Closed:
@@ -166,25 +180,21 @@ class Record:
     def _release(self, lease: str, status: Status | None = "awake") -> None:
         if claim := self._claim_of(lease):
             self._claim = None
-            with contextlib.suppress(OSError):  # then it is taken for one whose owner was killed
-                if not status:
-                    claim.unmark_awake()
-                elif status != "awake":
-                    claim.mark(status)
-            claim.close()
+            claim.close(status) if status else claim.give_back()
 
     async def acquire(self, lease: str, *, leave_files: bool = False) -> Stored:
         def job() -> Stored:
-            head, read = (claim := self._take(lease)).head, keeping_last(self._read)
+            claim = self._take(lease)
+            head, read = claim.head, self._reader(claim.contents)
             leave = (lambda ref: claim.use(ref, read)) if leave_files else None
             try:
-                state = self._folder.load(self._home, head, leave=leave) if head else None
-                claim.mark_awake()
+                state = head.load(leave=leave) if head else None
+                claim.mark("awake")
             except BaseException:
                 self._release(lease, None)
                 raise
             if not head:
-                return Stored(None, "asleep", self._folder.tombstone(self._home))
+                return Stored(None, "asleep", self._storage.tombstone(self._home))
             return Stored(state, head.status)
 
         return await self._queue(job, "used", max(self._size, 64 * MIB))
@@ -202,15 +212,18 @@ class Record:
         await self._write(lease, job, state.size)
 
     def writer(self, lease: str) -> StoreWriter:
-        read = keeping_last(self._read)
+        read: Read | None = None
+
+        def job(data: bytes, claim: Claim) -> StoredBlob:
+            nonlocal read
+            read = read or self._reader(claim.contents)
+            return claim.use(claim.put(data), read)
 
         async def put(data: bytes) -> StoredBlob:
-            return await self._write(
-                lease, lambda claim: claim.use(claim.put(data), read), len(data)
-            )
+            return await self._write(lease, partial(job, data), len(data))
 
         async def check_room(size: int) -> None:
-            await self._write(lease, lambda _: self._folder.check_room(self._home, size))
+            await self._write(lease, lambda _: self._storage.check_room(self._home, size))
 
         def give_back() -> None:
             if claim := self._claim_of(lease):
@@ -235,7 +248,7 @@ class Record:
     async def load_jobs(self, lease: str) -> list[bytes]:
         def job() -> list[bytes]:
             known = self._claim_of(lease) or self._readable(lease)
-            return self._folder.jobs(self._home) if known else []
+            return known.contents.jobs() if known else []
 
         return await self._queue(job, "read")
 
@@ -260,25 +273,25 @@ class Record:
         return self._queue(job, "written", awaited=awaited)
 
     async def browse(self, lease: str) -> StoredSession | None:
-        @keeping_last
-        async def read(ref: Ref) -> bytes:
-            try:
-                return await self._read(ref)
-            except ValueError:  # it woke and was saved again, or else waking will name the damage
-                raise SandboxEnded from None
-
         def job() -> StoredSession | None:
             head = self._readable(lease)
             if not (head and head.manifest):
                 return None
-            leave = partial(StoredBlob, read=read)
-            state = self._folder.load(self._home, head, whole=False, leave=leave)
+            reader = self._reader(head.contents)
+
+            async def read(ref: Ref) -> bytes:
+                try:
+                    return await reader(ref)
+                except ValueError:  # it woke and was saved again, or waking will name the damage
+                    raise SandboxEnded from None
+
+            state = head.load(whole=False, leave=partial(StoredBlob, read=read))
             return StoredSession(state) if state else None
 
         return await self._queue(job, "read")
 
-    async def _read(self, ref: Ref) -> bytes:
-        return await self._queue(lambda: self._folder.read(self._home, ref), "read")
+    def _reader(self, contents: Contents) -> Read:
+        return keeping_last(lambda ref: self._queue(lambda: read(contents, ref), "read"))
 
 
 def _lease_of(head: Head) -> StoredLease:
