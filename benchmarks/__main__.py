@@ -54,7 +54,7 @@ def main() -> None:
         "parts", nargs="*", help=f"of {', '.join(PARTS)}; the last two only if named"
     )
     parser.add_argument("--scale", type=float, default=1, help="0.2 takes a fifth of the samples")
-    parser.add_argument("--chart", type=Path, default=Path("docs/latency.png"))
+    parser.add_argument("--chart", type=Path, default=Path("docs/images/latency.png"))
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part named {min(unknown)}")

@@ -2,7 +2,7 @@
 # docker compose -f deploy/compose/compose.yaml up --build
 #
 # This container holds the engine's socket, and whoever holds that is root on the engine's host.
-# Run nothing else in it. docs/service.md says more.
+# Run nothing else in it. docs/guides/production.md says more.
 services:
   kernelpool:
     build:
@@ -15,7 +15,7 @@ services:
       KERNELPOOL_TOKEN: ${KERNELPOOL_TOKEN:?set it to a secret, such as the output of openssl rand -hex 24}
       KERNELPOOL_SERVER_NAMES: kernelpool # what other services of this file call it
       KERNELPOOL_STORE: /data/store
-      # XDG_CACHE_HOME: /var/cache/kernelpool # for the startup snapshot: see docs/service.md
+      # XDG_CACHE_HOME: /var/cache/kernelpool # for the startup snapshot: see docs/guides/production.md
       # These are passed on if they are set. Any other setting can be added in the same way.
       KERNELPOOL_IMAGE:
       KERNELPOOL_WARM:

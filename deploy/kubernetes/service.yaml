@@ -1,4 +1,4 @@
-# `kernelpool serve`. It starts once the secret with its token exists; docs/kubernetes.md has the steps.
+# `kernelpool serve`. It starts once the secret with its token exists; docs/guides/kubernetes.md has the steps.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -13,7 +13,7 @@ metadata:
   namespace: kernelpool
 ---
 # Headless, and no balancer: a conversation lives in one replica, so each has a name of its own,
-# kernelpool-0.kernelpool.kernelpool.svc and so on. docs/deployment.md tells how to route by key.
+# kernelpool-0.kernelpool.kernelpool.svc and so on. docs/guides/deployment.md tells how to route by key.
 apiVersion: v1
 kind: Service
 metadata:

@@ -57,7 +57,7 @@ class KeyInUse(BackendError):
 
 
 class LimitExceeded(KernelPoolError):
-    """A request is over one of the limits in docs/limits.md. Nothing was changed."""
+    """A request is over one of the limits in docs/reference/limits.md. Nothing was changed."""
 
 
 class NoSuchJob(KernelPoolError, LookupError):

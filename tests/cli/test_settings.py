@@ -43,7 +43,7 @@ def test_every_argument_of_pool_and_limits_is_a_setting_and_is_documented():
     names = {setting.name for setting in POOL_SETTINGS}
     arguments = {*inspect.signature(Settings).parameters, *inspect.signature(Limits).parameters}
     assert names == arguments - {"limits"}
-    manual = Path(__file__).parents[2].joinpath("docs/cli.md").read_text()
+    manual = Path(__file__).parents[2].joinpath("docs/reference/cli.md").read_text()
     assert names - set(re.findall(r"`(\w+)`", manual)) == set()
 
 

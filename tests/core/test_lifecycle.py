@@ -46,7 +46,7 @@ def test_closed_session_says_why():
 
 
 def test_diagram_in_the_manual_is_the_table():
-    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/architecture.md").read_text()
     assert set(re.findall(r"(\w+) --> (\w+): (.+)", page)) == {
         (state.value, target.value, trigger.value)
         for state, row in TRANSITIONS.items()

@@ -1,4 +1,4 @@
-"""Each row of docs/limits.md: just inside the limit it works, and past it comes a clear refusal."""
+"""Each row of docs/reference/limits.md: inside the limit it works, and past it is refused."""
 
 import errno
 

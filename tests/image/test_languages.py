@@ -1,4 +1,4 @@
-"""Deno and R, on images built as docs/languages.md says."""
+"""Deno and R, on images built as docs/guides/languages.md says."""
 
 import json
 import subprocess

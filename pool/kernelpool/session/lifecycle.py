@@ -1,4 +1,4 @@
-"""A session's states, and the transitions between them. docs/architecture.md draws them. No I/O."""
+"""A session's states and transitions, with no I/O. docs/reference/architecture.md draws them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The startup snapshot: sandboxes that begin as copies of a booted kernel. See docs/snapshot.md.
+"""The startup snapshot: sandboxes begin as copies of a booted kernel (docs/reference/snapshot.md).
 
 `starter` decides for a pool, by the rules in `recipe`. `making` runs the template and the
 self-test, and `cache` keeps the files.

@@ -1,4 +1,4 @@
-"""Where keyed sessions outlast their sandboxes and their pool. docs/store.md has the format."""
+"""Where keyed sessions outlast their sandboxes and their pool. See docs/reference/store.md."""
 
 from .record import Record, Store
 

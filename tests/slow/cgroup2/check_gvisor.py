@@ -7,7 +7,7 @@ from support.daemons import wait_until
 
 
 def test_oom_under_gvisor_is_told_as_one(gvisor, make_pool):
-    # As docs/security.md tells users to.
+    # As docs/reference/security.md tells users to.
     subprocess.run(["runsc", "install", "--", "--network=none"], check=True)
     subprocess.run(["systemctl", "reload", "docker"], check=True)
     with connect() as client:

@@ -1,6 +1,6 @@
-"""Open WebUI in a browser, set up as docs/chat-apps.md says. `run` starts this, with only loopback.
+"""Open WebUI in a browser, set up as docs/guides/chat-apps.md says. `run` starts it, offline.
 
-With SCREENSHOT=docs/open-webui.png it takes that page's picture again.
+With SCREENSHOT=docs/images/open-webui.png it takes that page's picture again.
 """
 
 import json

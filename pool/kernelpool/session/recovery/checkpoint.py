@@ -1,4 +1,4 @@
-"""A conversation's state as a value, and its file. docs/checkpoints.md describes the format."""
+"""A conversation's state as a value, and its file. docs/guides/checkpoints.md has the format."""
 
 from __future__ import annotations
 
