@@ -79,6 +79,20 @@ async def test_missing_restriction_is_refused_until_it_is_waived(
     assert await ask(await (await open_backend(waive=frozenset({restriction}))).start(), "1") == 1
 
 
+@pytest.mark.parametrize(
+    ("info", "fix"),
+    [
+        ({"CgroupVersion": "1"}, "for swap, boot with swapaccount=1"),
+        ({"CgroupVersion": "2"}, "for swap, use a kernel with CONFIG_SWAP"),
+        ({"CgroupVersion": "2", "MemoryLimit": False}, "for memory, swap, enable the memory"),
+    ],
+)
+async def test_advice_on_swap_fits_the_cgroups(open_backend, alter, info, fix):
+    alter("/info", {"SwapLimit": False} | info)
+    with pytest.raises(BackendError, match=fix):
+        await open_backend()
+
+
 async def test_gvisor_stands_in_for_seccomp(open_backend: Opener, alter: Alter) -> None:
     alter("/info", {"SecurityOptions": []})
     assert await ask(await (await open_backend(runtime="runsc")).start(), "1") == 1

@@ -11,6 +11,7 @@ from kernelpool.backends import create_backend
 from kernelpool.backends.docker import sweep
 from kernelpool.backends.docker.api import Api
 from kernelpool.errors import BackendError
+from kernelpool.spec import WAIVABLE
 from kernelpool.verify import verify
 from support.daemons import Podman, wait_until
 
@@ -47,6 +48,43 @@ def daemon(podman, monkeypatch):
 @pytest.fixture
 def backend_name():
     return "podman"
+
+
+@pytest.fixture
+def alter(monkeypatch):
+    """Edits the answers to GET for the paths that begin with `wanted`."""
+
+    def install(wanted, edit):
+        real = Api.get
+
+        async def altered(api, path, query=None):
+            answer = await real(api, path, query)
+            if path.startswith(wanted):
+                edit(answer)
+            return answer
+
+        monkeypatch.setattr(Api, "get", altered)
+
+    return install
+
+
+@pytest.fixture
+def as_on_cgroup2(alter, monkeypatch):
+    """Makes the service describe itself as Podman 4 and 5 do there."""
+    denied = ("MemoryLimit", "SwapLimit", "CpuCfsQuota", "CpuCfsPeriod", "CPUShares")
+    real = Api.podman_info
+
+    def install(rootless, **facts):
+        async def own_info(api):
+            info = await real(api)
+            info["host"] |= {"cgroupVersion": "v2", "cgroupManager": "systemd"} | facts
+            info["host"]["security"]["rootless"] = rootless
+            return info
+
+        alter("/info", lambda info: info.update(dict.fromkeys(denied, False)))
+        monkeypatch.setattr(Api, "podman_info", own_info)
+
+    return install
 
 
 def test_verify_finds_every_restriction(pool_options):
@@ -111,19 +149,38 @@ async def test_what_it_would_ignore_or_misread_is_refused(open_backend, settings
     ],
 )
 async def test_limits_that_a_rootless_service_would_drop_are_refused(
-    open_backend, monkeypatch, facts, missing
+    open_backend, as_on_cgroup2, facts, missing
 ):
-    real = Api.podman_info
-
-    async def rootless(api):
-        info = await real(api)
-        info["host"] |= {"cgroupVersion": "v2", "cgroupManager": "systemd"} | facts
-        info["host"]["security"]["rootless"] = True
-        return info
-
-    monkeypatch.setattr(Api, "podman_info", rootless)
+    as_on_cgroup2(rootless=True, **facts)
     with pytest.raises(BackendError, match=rf"cannot apply these restrictions: {missing}\."):
         await open_backend()
+
+
+@pytest.mark.parametrize("rootless", [False, True])
+@pytest.mark.parametrize("waive", [frozenset(), WAIVABLE])
+async def test_every_limit_is_applied_on_cgroup2(
+    daemon, open_backend, as_on_cgroup2, rootless, waive
+):
+    as_on_cgroup2(rootless=rootless)
+    limits = Limits(memory="256m", cpus=0.5, pids=32, open_files=64)
+    sandbox = await (await open_backend(limits=limits, waive=waive)).start()
+    given = daemon.client.inspect_container(sandbox.id)["HostConfig"]
+    assert (given["CpuQuota"], given["Memory"], given["PidsLimit"]) == (50_000, 2**28, 32)
+    assert await ask(sandbox, "len([open('/dev/null') for _ in range(64)])") == "EMFILE"
+
+
+async def test_waived_limit_with_no_controller_is_not_sent(daemon, open_backend, as_on_cgroup2):
+    as_on_cgroup2(rootless=True, cgroupControllers=["cpu", "pids"])
+    sandbox = await (await open_backend(waive=frozenset({"memory", "swap"}))).start()
+    given = daemon.client.inspect_container(sandbox.id)["HostConfig"]
+    assert (given["Memory"], given["CpuQuota"]) == (0, 100_000 * Limits().cpus)
+
+
+async def test_swap_limit_that_it_drops_without_a_warning_stops_the_start(open_backend, alter):
+    rig = await open_backend()
+    alter("/containers/", lambda created: created["HostConfig"].pop("MemorySwap"))
+    with pytest.raises(BackendError, match=r"restrictions: swap\."):
+        await rig.start()
 
 
 def test_sandbox_follows_an_owner_that_is_killed(daemon, image):

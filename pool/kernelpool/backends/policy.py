@@ -28,6 +28,18 @@ def refuse_without(missing: Iterable[str], spec: Spec, who: str, fixes: Mapping[
         )
 
 
+def swap_fix(cgroup: str) -> str:
+    """What to do where memory can be limited and swap cannot."""
+    fix = "boot with swapaccount=1"
+    if cgroup == "v2":
+        # Docker looks for memory.swap.max in its own cgroup, and the root cgroup has none.
+        fix = (
+            "use a kernel with CONFIG_SWAP, boot without swapaccount=0, "
+            "and run the engine outside the root cgroup"
+        )
+    return f"{fix} (waiving is harmless where there is no swap)"
+
+
 def rlimits(spec: Spec, *, gvisor: bool) -> dict[str, int]:
     limits = {
         "nofile": spec.limits.open_files,

@@ -58,7 +58,7 @@ class DockerBackend:
             )
         self._spec = spec
         self._host = host = await _inspect_host(api, spec)
-        restrictions.require(restrictions.lacking(host), spec)
+        restrictions.require(restrictions.lacking(host), spec, host)
         self._image = await provide_image(api, spec.image)
         facts = {
             "engine": f"{api.endpoint.product} {host.version}",
@@ -173,12 +173,14 @@ class DockerBackend:
             restrictions.for_watcher(config)
         if full_share and "CpuShares" in config["HostConfig"]:
             config["HostConfig"]["CpuShares"] = policy.FULL_SHARES
-        return podman.adapt(config, spec) if self._host.podman else config
+        return podman.adapt(config, spec, self._host) if self._host.podman else config
 
     async def _create_and_start(self, container: Container, spec: Spec, config: Any) -> None:
         try:
-            warnings = await container.create(config)
-            restrictions.require(restrictions.dropped_restrictions(warnings), spec)
+            dropped = restrictions.dropped_restrictions(await container.create(config))
+            if self._host.podman:
+                dropped |= podman.dropped_restrictions(config, await container.inspect())
+            restrictions.require(dropped, spec, self._host)
             await container.start()
         except EngineLost:
             # The caller has waited long enough; the request is there for when the daemon wakes.

@@ -55,6 +55,9 @@ class Container:
         self._id = response.data["Id"]
         return list(response.data.get("Warnings") or ())
 
+    async def inspect(self) -> Any:
+        return await self._api.get(f"/containers/{self._id}/json")
+
     async def start(self) -> None:
         path = f"/containers/{self._id}"
         # Attached first: no output is lost, and it never runs without a stream that can end it.

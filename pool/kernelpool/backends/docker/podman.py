@@ -6,6 +6,7 @@ It ignores what it does not know, so each difference here would otherwise weaken
 from __future__ import annotations
 
 import dataclasses
+import json
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -17,12 +18,22 @@ from .host import Host
 
 _PERIOD = 100_000
 _CONTROLLERS = {"memory": "memory", "swap": "memory", "cpu": "cpu", "processes": "pids"}
+_SETTINGS = {"memory": "Memory", "swap": "MemorySwap", "processes": "PidsLimit"}
 # Beside a read-only root, Podman mounts a writable tmpfs with no cap on each of these.
 _EXTRA_TMPFS = ("/run", "/var/tmp")
 # It refuses these options of a tmpfs.
 _UNKNOWN_OPTIONS = ("uid=", "gid=", "nr_inodes=")
 # It passes these on from its own environment, passwords and all.
 _PROXIES = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "no")]
+# Before 5.5, a rootless service ignores Ulimits. So the container's first program sets them.
+_SET_RLIMITS = """\
+import json, os, resource, sys
+for name, most in json.loads(sys.argv[1]).items():
+    which = getattr(resource, "RLIMIT_" + name.upper())
+    hard = resource.getrlimit(which)[1]
+    resource.setrlimit(which, (most if hard < 0 else min(most, hard),) * 2)
+os.execvp(sys.argv[2], sys.argv[2:])
+"""
 
 
 def correct_host(host: Host, own_info: Mapping[str, Any], spec: Spec) -> Host:
@@ -41,14 +52,29 @@ def correct_host(host: Host, own_info: Mapping[str, Any], spec: Spec) -> Host:
             )
     controllers = facts.get("cgroupControllers") or ()
     managed = (facts["cgroupVersion"], facts["cgroupManager"]) == ("v2", "systemd")
-    if facts["security"]["rootless"] and not managed:
+    rootless = facts["security"]["rootless"]
+    if rootless and not managed:
         controllers = ()
     lacks = {name for name, controller in _CONTROLLERS.items() if controller not in controllers}
-    # It cannot raise a share through this API, so none is lowered.
-    return dataclasses.replace(host, lacks=host.lacks | lacks, cpu_shares=False, podman=True)
+    # The compatible API looks only for cgroup v1's files, so on v2 it denies having any limit.
+    lacks |= host.lacks - set(_CONTROLLERS) if facts["cgroupVersion"] == "v2" else host.lacks
+    return dataclasses.replace(
+        host,
+        lacks=frozenset(lacks),
+        cgroup=facts["cgroupVersion"] if controllers else "none",
+        user_namespace="rootless" if rootless else host.user_namespace,
+        cpu_shares=False,  # it cannot raise a share through this API, so none is lowered
+        podman=True,
+    )
 
 
-def adapt(config: dict[str, Any], spec: Spec) -> dict[str, Any]:
+def dropped_restrictions(config: Mapping[str, Any], created: Mapping[str, Any]) -> set[str]:
+    """What a container lacks of its `config`. Podman's warnings go only to its own log."""
+    asked, given = config["HostConfig"], created["HostConfig"]
+    return {name for name, key in _SETTINGS.items() if key in asked and not given.get(key)}
+
+
+def adapt(config: dict[str, Any], spec: Spec, host: Host) -> dict[str, Any]:
     """Change the body of a `create` request for Docker into one for Podman."""
     settings = config["HostConfig"]
     # It takes the path of a profile, where Docker takes the text.
@@ -58,7 +84,13 @@ def adapt(config: dict[str, Any], spec: Spec) -> dict[str, Any]:
     ]
     if cpus := settings.pop("NanoCpus", 0) / 1e9:
         settings |= {"CpuPeriod": _PERIOD, "CpuQuota": round(cpus * _PERIOD)}
-    if sys.platform == "linux" and all(each["Name"] != "nproc" for each in settings["Ulimits"]):
+    # On cgroup v2 the runtime fails on a limit whose controller is missing.
+    for name in host.lacks.intersection(_SETTINGS):
+        del settings[_SETTINGS[name]]
+    if host.user_namespace == "rootless":
+        rlimits = json.dumps({each["Name"]: each["Hard"] for each in settings.pop("Ulimits")})
+        config["Entrypoint"][:0] = ["python", "-I", "-S", "-c", _SET_RLIMITS, rlimits]
+    elif sys.platform == "linux" and all(each["Name"] != "nproc" for each in settings["Ulimits"]):
         import resource
 
         # Its own choice is so high that it fails where root may not raise a limit.

@@ -15,7 +15,6 @@ from .images import PinnedImage
 _FIXES = {
     "seccomp": "use an engine and a kernel that were built with seccomp",
     "memory": "enable the memory cgroup (a rootless engine needs cgroup v2 and delegation)",
-    "swap": "boot with swapaccount=1 or cgroup v2 (waiving is harmless where there is no swap)",
     "cpu": "enable the cpu cgroup (for a rootless engine, delegate it to your user)",
     "processes": "enable the pids cgroup (a rootless engine needs cgroup v2 and delegation)",
 }
@@ -30,9 +29,10 @@ _WARNINGS = (
 )
 
 
-def require(missing: Iterable[str], spec: Spec) -> None:
+def require(missing: Iterable[str], spec: Spec, host: Host) -> None:
     """Raise if a restriction is missing and not waived."""
-    policy.refuse_without(missing, spec, "This engine", _FIXES)
+    swap = _FIXES["memory"] if "memory" in host.lacks else policy.swap_fix(host.cgroup)
+    policy.refuse_without(missing, spec, "This engine", _FIXES | {"swap": swap})
 
 
 def lacking(host: Host) -> frozenset[str]:

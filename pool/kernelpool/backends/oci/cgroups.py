@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..policy import swap_fix
 from .runtime import environment
 from .state import PREFIX
 
@@ -45,7 +46,6 @@ _MAKE_ROOM = (
     f"move this container's processes out of its top cgroup (mkdir -p {ROOT}/init && "
     f"xargs -rn1 <{ROOT}/cgroup.procs >{ROOT}/init/cgroup.procs)"
 )
-_NO_SWAP_ACCOUNT = "boot with swapaccount=1 (waiving is harmless where there is no swap)"
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _v1() -> Cgroups:
         if not os.access(ROOT / controller / "cgroup.procs", os.W_OK):
             lacks[kind] = "mount its cgroup, writable (in a container, make it privileged)"
         elif kind == "swap" and not (ROOT / controller / file).exists():
-            lacks[kind] = _NO_SWAP_ACCOUNT
+            lacks[kind] = swap_fix("v1")
         elif kind == "cpu" and not (ROOT / controller / file).exists():
             lacks[kind] = "use a kernel that was built with CONFIG_CFS_BANDWIDTH"
     mounted = (file.parent for file in ROOT.glob("*/cgroup.procs"))
@@ -161,5 +161,5 @@ def _v2(granted: Path, parent: str, systemd: bool, fix: str) -> Cgroups:
     # The root cgroup has neither file.
     for limit in (*granted.glob("memory.max"), *granted.glob("*/memory.max"))[:1]:
         if not limit.with_name("memory.swap.max").exists():
-            lacks["swap"] = _NO_SWAP_ACCOUNT
+            lacks["swap"] = swap_fix("v2")
     return Cgroups("v2", parent, systemd, lacks)
