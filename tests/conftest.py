@@ -4,6 +4,7 @@ import signal
 import pytest
 
 from kernelpool import Limits, Pool
+from support import s3
 
 # No test may ask a public registry.
 os.environ["KERNELPOOL_BASE"] = "host"
@@ -30,6 +31,19 @@ def make_pool(pool_options):
     yield make
     for pool in pools:
         pool.close()
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with s3.Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """The URL of an empty store in S3, with the environment that leads there."""
+    s3.use(monkeypatch, minio.address)
+    return s3.new_store()
 
 
 @pytest.fixture(scope="session")

@@ -125,7 +125,9 @@ class Settings:
     idle_timeout: float | None = _setting(900, LEASES, "SECONDS?", "How long a lease may be idle.")
     max_lifetime: float | None = _setting(None, LEASES, "SECONDS?", "How long a lease may last.")
     checkpoints: bool = _setting(False, STORE, "SWITCH", "Restore the variables after a failure.")
-    store: HostPath | None = _setting(None, STORE, "PATH?", "A folder where idle sessions sleep.")
+    store: HostPath | None = _setting(
+        None, STORE, "STORE?", "A folder, or s3://BUCKET/PREFIX, where idle sessions sleep."
+    )
     store_size: int | str = _setting("10g", STORE, "SIZE", "How much the store may hold.")
     store_expiry: float | None = _setting(
         30 * 24 * 3600, STORE, "SECONDS?", "How long a session sleeps in the store."
@@ -162,6 +164,7 @@ class Settings:
             value = getattr(self, name)
             if value is not None and not (value and isinstance(value, str | os.PathLike)):
                 raise ValueError(f"{name}={value!r} must be the path of a folder.")
+        _check_store(self.store)
         if parse_size("disk_reserve", self.disk_reserve) < 0:
             raise ValueError(f"disk_reserve={self.disk_reserve!r} must be a size such as '2g'.")
         if parse_size("store_size", self.store_size) < 1024:
@@ -316,6 +319,22 @@ def _waived(waive: object) -> frozenset[str]:
     if unknown := sorted(controls - WAIVABLE):
         raise ValueError(f"waive: {unknown[0]!r} is not one of {', '.join(sorted(WAIVABLE))}.")
     return controls
+
+
+def is_bucket(store: object) -> bool:
+    return isinstance(store, str) and store.startswith("s3://")
+
+
+def _check_store(store: HostPath | None) -> None:
+    """Or a mistyped URL would become a folder on one machine."""
+    bucket = r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/(?!\.+(/|$))[\w.=-]+)*/?"
+    text = os.fspath(store or "")
+    if re.match(r"s3:|[a-z][a-z0-9+]+:/", text, re.I) and not re.fullmatch(bucket, text, re.A):
+        raise ValueError(  # it is not repeated here, as a URL may hold a secret key
+            "store must be a folder, or text like s3://bucket/prefix: the bucket's name in lower "
+            "case, and a prefix of letters, digits and . _ - = /. The endpoint and the keys go in "
+            "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
 
 
 def _check_placement(settings: Settings) -> None:

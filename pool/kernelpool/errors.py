@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import sys
+from collections.abc import Iterator
 from typing import Literal
 
 BusyLimit = Literal["pool", "memory", "tenant", "queue", "start"]
@@ -79,6 +81,16 @@ class SetupError(BackendError, ValueError):
 def install_command(extra: str) -> str:
     """The fix for a missing extra. A bare `pip` may belong to another environment."""
     return f'{shlex.quote(sys.executable)} -m pip install "kernelpool[{extra}]"'
+
+
+@contextlib.contextmanager
+def needs_s3() -> Iterator[None]:
+    """Around imports that need that extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"A store in S3 needs the 's3' extra. Add it with: {install_command('s3')}"
+        raise BackendError(message) from error
 
 
 def pool_closed() -> Closed:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -21,6 +22,6 @@ def need_root():
 
 def need_program(*names):
     """The path of the first of these that is installed."""
-    path = f"{os.environ['PATH']}:{_SYSTEM_PATH}"
+    path = f"{os.environ['PATH']}:{sys.prefix}/bin:{_SYSTEM_PATH}"
     found = next(filter(None, (shutil.which(name, path=path) for name in names)), None)
     return found or _lack(f"{names[0]} (scripts/install-test-tools)")

@@ -19,5 +19,6 @@ COMMANDS: list[tuple[str, str]] = [
     ("serve", "serve:serve"),
     ("mcp", "mcp:mcp"),
     ("ps", "ps:ps"),
+    ("copy-store", "copy_store:copy_store"),
     ("prune", "prune:prune"),
 ]

@@ -56,6 +56,11 @@ def _path(value: Any, folder: Path) -> str:
     return str(folder / os.path.expanduser(value))
 
 
+def _store(value: Any, folder: Path) -> str:
+    is_url = re.match(r"s3:|\w\w+:/", _only(value, str), re.I)
+    return str(value) if is_url else _path(value, folder)
+
+
 def _names(value: Any, _: Path) -> list[str]:
     items = [value] if isinstance(value, str) else _only(value, list)
     names = [name.strip() for item in items for name in _only(item, str).split(",") if name.strip()]
@@ -122,6 +127,7 @@ SIZE = Parser("SIZE", "a size, such as 512m or 2g", lambda value, _: _only(value
 SWITCH = Parser("", "true or false", _switch)
 AUTO = Parser("WHEN", "auto, true or false", _auto)
 PATH = Parser("PATH", "a path", _path)
+STORE = Parser("PATH", "a path, or s3://BUCKET/PREFIX", _store)
 NAMES = Parser("NAME,...", "a list of names", _names, many=True)
 PAIRS = Parser(
     "NAME=VALUE",

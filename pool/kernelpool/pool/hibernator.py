@@ -54,9 +54,9 @@ class Hibernator:
         while self.suspending:
             await asyncio.wait(self.suspending.values())
 
-    async def suspend_now(self, session: LocalSession) -> None:
+    async def suspend_now(self, session: LocalSession, *, insist: bool) -> None:
         """For a caller who asked for it. If the session stays awake, this raises the reason."""
-        self.suspend(session, insist=False)
+        self.suspend(session, insist=insist)
         if error := await asyncio.shield(self.suspending[session]):
             raise error
         session.check_open()

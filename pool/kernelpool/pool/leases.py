@@ -93,11 +93,14 @@ class Leases:
         finally:
             self._opening.pop(key).set_result(None)
 
+    def awake(self, key: str) -> LocalSession | None:
+        known = self._by_key.get(key)
+        return known if known and known.lifecycle.state is not State.SUSPENDED else None
+
     async def get(self, key: str) -> LocalSession | None:
         """The key's session, awake or asleep."""
-        known = self._by_key.get(key)
-        if not self._store or (known and known.lifecycle.state is not State.SUSPENDED):
-            return known
+        if not self._store or self.awake(key):
+            return self._by_key.get(key)
         stored = await self._store.record(key).lease()
         # A session that is beginning has its key in the store already.
         if stored and key not in self._beginning and not self._closed:
@@ -196,7 +199,8 @@ class Leases:
         stored_id: str | None = None,
     ) -> LocalSession:
         record = self._store.record(key) if self._store and key else None
-        return LocalSession(key, arguments, source, self._tasks, self, record, stored_id)
+        tag = self._store.tag if self._store and not key else ""
+        return LocalSession(key, arguments, source, self._tasks, self, record, stored_id, tag)
 
     async def _open(
         self,
@@ -321,7 +325,8 @@ class Leases:
             session.end("idle")
 
     def session_closed(self, session: LocalSession, closed: Closed) -> None:
-        self.endings.put(session.id, closed)
+        if closed.reason != "moved":  # its lease goes on, and may come back to this pool
+            self.endings.put(session.id, closed)
         if session in self.live:
             self.release_slot(session, closed.reason)
         if session.key is not None and self._by_key.get(session.key) is session:

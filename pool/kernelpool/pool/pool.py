@@ -88,14 +88,21 @@ class LocalPool:
         await self.open()
         return await self._leases.get(key)
 
+    def awake(self, key: str) -> LocalSession | None:
+        """This asks nothing of the store. Call it only on an open pool."""
+        return self._leases.awake(key)
+
     async def sessions(self, asleep: bool = False) -> list[LocalSession]:
         await self.open()
         sleeping = await self._leases.asleep() if asleep else []
         return [*self._leases.live, *sleeping]
 
-    async def suspend(self, session: LocalSession) -> None:
-        """Put a keyed session to sleep in the store, or raise why it stays awake."""
-        await self._leases.hibernator.suspend_now(session)
+    async def suspend(self, session: LocalSession, *, insist: bool = False) -> None:
+        """Put a keyed session to sleep in the store, or raise why it stays awake.
+
+        With `insist` it sleeps with what can be saved, and is told of the rest when it wakes.
+        """
+        await self._leases.hibernator.suspend_now(session, insist=insist)
 
     async def why_gone(self, key: str) -> Closed | None:
         return await self._leases.why_gone(key)
@@ -260,4 +267,6 @@ class LocalPool:
         for profile in self.profiles.values():
             profile.stop()
         await self._tasks.wait()
+        if self.store:
+            await self.store.leave()
         await asyncio.gather(*(profile.backend.close() for profile in self.profiles.values()))

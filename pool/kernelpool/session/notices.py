@@ -64,11 +64,20 @@ def ending(reason: str, settings: Settings) -> str:
         "pool_closed": "The pool was closed.",
         "dropped": "The stored session for this key had expired, or was dropped to make room.",
         "superseded": SUPERSEDED,
+        "moved": "The pool was cut off from its store for too long, and gave this session up. "
+        "Its key goes on from the last state that was saved.",
         "missing": "The stored session for this key is no longer in the store.",
-        "awake": "The program stopped without saving this session.",
+        "awake": "The program or replica stopped without saving this session.",
         "unsaved": "The session's latest state could not be written to the store, and was dropped.",
         "stored_lifetime": "The stored session for this key had reached its lifetime.",
     }[reason]
+
+
+def cut_off(why: str) -> str:
+    return (
+        f"This ran, but the pool is cut off from its store ({why}), so the session may go on from "
+        "the last state that was saved. The next result will say so, if it does."
+    )
 
 
 def job_failed(error: BaseException) -> str:
@@ -116,6 +125,8 @@ def loss(
     if facts.kernel:
         return _kernel_loss(facts, settings, in_this_cell)
     what, advice = _cause(facts.cause, settings)
+    if isinstance(facts.cause, Closed) and facts.cause.reason == "moved":
+        return what
     if facts.bystander and not isinstance(facts.cause, Closed):
         whose = " A cell of the main Python kernel had to be killed."
         whose *= isinstance(facts.cause, Stopped)

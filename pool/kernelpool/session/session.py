@@ -86,10 +86,12 @@ class LocalSession:
         owner: SessionOwner,
         record: SessionRecord | None = None,
         stored_id: str | None = None,
+        tag: str = "",
     ) -> None:
-        """With a `stored_id` it is the handle on a session that sleeps in the store."""
+        """With a `stored_id` it is the handle on a session that sleeps in the store. Otherwise its
+        id begins with `tag`."""
         self.key = key
-        self.id = stored_id or secrets.token_hex(8)  # a later session of the key has another
+        self.id = stored_id or f"{tag}{secrets.token_hex(8)}"[:16]  # a key's next has another
         self.arguments = arguments
         self.source = source
         self.settings = settings = source.settings
@@ -164,6 +166,11 @@ class LocalSession:
         self.lifecycle.check_open()
         if self.slot.draining:
             raise pool_closed()
+        if self._store:
+            self._store.check()
+
+    def checked(self, result: Result) -> Result:
+        return self._store.checked(result) if self._store else result
 
     def in_use(self) -> contextlib.AbstractContextManager[None]:
         """Around each call. It holds off the idle timeout, and calls off a suspension."""
@@ -220,19 +227,19 @@ class LocalSession:
                 elif cell.is_code:
                     self._autosave.changed()
         self.slot.replace_ahead()
-        return result
+        return self.checked(result)
 
     async def _perform_beside(self, cell: Cell) -> Result:
         with self.in_use():
             await self.resume(cell)
             if self.lifecycle.asleep:  # it was halted as the session woke
                 return await cell.run(self.slot, self.settings)
-            result = await self.contexts.run(cell)
+            result = await self.contexts.run(cell, self.check_open)
             if cell.is_code:
                 code = str(cell.request.content.get("code"))
                 kernel = cell.language or f"context {cell.context}"
                 self._record(for_notebook(code, kernel), result, cell.output_size)
-            return result
+            return self.checked(result)
 
     def _record(self, code: str, result: Result, output_size: int) -> None:
         """For what has run beside the main kernel."""
@@ -444,6 +451,8 @@ class LocalSession:
         except (StoreError, OSError) as error:  # the key is marked, so a loss will be reported
             log.warning("a new session could not be saved: %s", error)
             self._autosave.changed()
+        if self._store:
+            self._store.watch()
 
     def _begin_empty(self, ended: str | None) -> None:
         self.slot.is_new = True
@@ -517,6 +526,7 @@ class LocalSession:
                 self.lifecycle.fire(Trigger.RESUME_FAILED)
             raise
         self.lifecycle.fire(Trigger.LOADED)
+        self._store.watch()
         state, ended = stored.outcome(self.settings)
         if state and not ended:
             self._inherit(state)

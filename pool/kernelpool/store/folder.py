@@ -70,8 +70,8 @@ class FolderContents:
     def blob(self, name: str) -> bytes:
         return (self._path / name).read_bytes()
 
-    def jobs(self) -> list[bytes]:
-        return [path.read_bytes() for path in self._path.glob(f"{_JOB}*")]
+    def jobs(self) -> dict[str, bytes]:
+        return {job.name[len(_JOB) :]: job.read_bytes() for job in self._path.glob(f"{_JOB}*")}
 
 
 class Folder(Storage):
@@ -127,9 +127,12 @@ class Folder(Storage):
             return Head(lease, status, saved_at, contents)
         return None
 
+    def homes(self) -> list[str]:
+        return sorted({path.stem for path in self.path.iterdir() if HOME.fullmatch(path.stem)})
+
     def heads(self) -> Iterator[Head]:
-        for home in os.listdir(self.path):
-            if HOME.fullmatch(home) and not self.is_claimed(home) and (head := self.head(home)):
+        for home in self.homes():
+            if not self.is_claimed(home) and (head := self.head(home)):
                 yield head
 
     def tombstone(self, home: str) -> str | None:

@@ -24,7 +24,8 @@ class Contents(Protocol):
     def blob(self, name: str) -> bytes:
         """It may raise FileNotFoundError."""
 
-    def jobs(self) -> list[bytes]: ...
+    def jobs(self) -> dict[str, bytes]:
+        """Each one's record, by id."""
 
 
 @dataclass(frozen=True)

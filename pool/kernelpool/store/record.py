@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from ..arguments import LeaseArguments
 from ..backends.threads import in_daemon_thread
-from ..config import Settings
-from ..errors import Closed, StoreError
+from ..config import Settings, is_bucket
+from ..errors import Closed, StoreError, needs_s3
 from ..kernel.transfer import SandboxEnded
 from ..limits import MIB
 from ..session.notices import SUPERSEDED
@@ -36,9 +36,19 @@ LIST_SECONDS = 300.0
 TIDY_SECONDS = 3600.0
 
 
+def create_storage(settings: Settings) -> Storage:
+    """One that is not yet open."""
+    if not is_bucket(settings.store):
+        return Folder(settings)
+    with needs_s3():
+        from .bucket import Bucket
+    return Bucket(settings)
+
+
 class Store:
     def __init__(self, settings: Settings, tasks: Tasks) -> None:
-        self.storage: Storage = Folder(settings)
+        self.storage = create_storage(settings)
+        self.tag = ""  # begins the lease ids of sessions with no key, so that replicas find them
         self._tasks = tasks
         self._records: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
         self._tidying: asyncio.Task[None] | None = None
@@ -60,6 +70,11 @@ class Store:
         if self._tidying:
             self._tidying.cancel()
 
+    async def leave(self) -> None:
+        """After `close`, once the sessions' last writes have ended."""
+        with contextlib.suppress(StoreError):
+            await self.call(self.storage.leave, "closed", ANSWER_SECONDS)
+
     def record(self, key: str) -> Record:
         return self._records.setdefault(key, Record(self, key, self._tasks))
 
@@ -67,7 +82,8 @@ class Store:
         """The leases, by key. A format 1 state does not hold its key, so it is left out."""
 
         def job() -> dict[str, StoredLease]:
-            return {h.manifest.key: _lease_of(h) for h in self.storage.heads() if h.manifest}
+            found = {h.manifest.key: _lease_of(h) for h in self.storage.heads() if h.manifest}
+            return {key: lease for key, lease in found.items() if key}
 
         return await self.call(job, "read", LIST_SECONDS)
 
@@ -147,6 +163,22 @@ class Record:
             return None if self._storage.head(self._home) else self._storage.tombstone(self._home)
 
         return await self._queue(job, "read")
+
+    async def ask(self, question: Callable[[str], T]) -> T:
+        """Call it with the key's home, after the writes that are under way."""
+        return await self._queue(partial(question, self._home), "read")
+
+    def check(self, lease: str) -> None:
+        try:
+            if claim := self._claim_of(lease):
+                claim.check()
+        except OSError as error:
+            raise self._store.error("used", error.strerror or "") from None
+
+    def on_lost(self, lease: str, call: Callable[[], object]) -> None:
+        if claim := self._claim_of(lease):
+            loop = asyncio.get_running_loop()
+            claim.lost.add_done_callback(lambda _: loop.call_soon_threadsafe(call))
 
     def _claim_of(self, lease: str) -> Claim | None:
         return self._claim if self._owner == lease else None
@@ -248,7 +280,7 @@ class Record:
     async def load_jobs(self, lease: str) -> list[bytes]:
         def job() -> list[bytes]:
             known = self._claim_of(lease) or self._readable(lease)
-            return known.contents.jobs() if known else []
+            return list(known.contents.jobs().values()) if known else []
 
         return await self._queue(job, "read")
 

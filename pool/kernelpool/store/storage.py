@@ -13,7 +13,8 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 
 from ..config import Settings
 from ..errors import KeyInUse
@@ -55,7 +56,8 @@ class Storage(ABC):
         """Become the key's owner, or raise KeyInUse."""
 
     @abstractmethod
-    def is_claimed(self, home: str) -> bool: ...
+    def is_claimed(self, home: str) -> bool:
+        """For a caller who is not the owner."""
 
     @abstractmethod
     def find(self, home: str) -> Head | None:
@@ -81,9 +83,8 @@ class Storage(ABC):
     def share(self, name: str, data: bytes, *, replace: bool) -> bytes:
         """Write such a file, and give what it then holds."""
 
-    def now(self) -> float:
-        """By the clock of `saved_at`."""
-        return time.time()
+    def leave(self) -> None:  # noqa: B027 - a folder has nothing to do
+        """The last call, once every claim is closed."""
 
     def head(self, home: str) -> Head | None:
         """It drops a state that has expired."""
@@ -93,7 +94,7 @@ class Storage(ABC):
         return None if head and self._expired(home, head.saved_at) else head
 
     def _expired(self, home: str, saved_at: float) -> bool:
-        return self.now() - saved_at > self._expiry and self._drop(home, self._expiry)
+        return time.time() - saved_at > self._expiry and self._drop(home, self._expiry)
 
     def key_in_use(self) -> KeyInUse:
         return KeyInUse(
@@ -119,7 +120,10 @@ class Storage(ABC):
             if size is not None:
                 self._sizes[home] = size
 
-    def make_room(self) -> None:
+    def after_save(self) -> None:
+        self._make_room()
+
+    def _make_room(self) -> None:
         """Drop the oldest states until the rest fit."""
         tried: set[str] = set()
         while self._total > self._room:
@@ -136,7 +140,7 @@ class Storage(ABC):
                 self.set_size(home, None)
                 return True
             with contextlib.closing(self.claim(home, wait=False)) as claim:
-                if claim.head and self.now() - claim.head.saved_at <= age:  # saved meanwhile
+                if claim.head and time.time() - claim.head.saved_at <= age:  # saved meanwhile
                     return False
                 claim.delete("dropped" if claim.head else None)
         except KeyInUse:
@@ -163,7 +167,7 @@ class Storage(ABC):
                     sizes[home] = size
                     sizes.move_to_end(home)
             self._sizes, self._total = sizes, sum(sizes.values())
-        self.make_room()
+        self._make_room()
 
 
 class Claim(ABC):
@@ -182,6 +186,7 @@ class Claim(ABC):
     ) -> None:
         self.head = head  # as it was found
         self.contents = contents
+        self.lost: Future[None] = Future()  # done if the key passes to another pool meanwhile
         self._storage, self._home = storage, home
         self._jobs = jobs  # the size of each, by id
         self._blobs = head.manifest.blobs if head and head.manifest else {}
@@ -218,6 +223,9 @@ class Claim(ABC):
     @abstractmethod
     def _keep_only(self, blobs: set[str], *, failed: bool) -> None:
         """Remove every other blob."""
+
+    def check(self) -> None:  # noqa: B027 - a folder's lock lasts as long as its process
+        """Raise if the key may have passed to another pool. This one does not block."""
 
     def has(self, ref: Ref) -> bool:
         return ref.name in self._blobs or ref.name in self._unlisted
@@ -256,7 +264,13 @@ class Claim(ABC):
             self._in_use.clear()
         self._remove_unused(failed=False)
         self._storage.set_size(self._home, len(manifest.encode()) + self._size())
-        self._storage.make_room()
+        self._storage.after_save()
+
+    def copy(self, manifest: Manifest, read: Callable[[Ref], bytes]) -> None:
+        """Save another store's state as it is."""
+        for name, size in manifest.blobs.items():
+            self.put(read(Ref(name, size)))
+        self._write_manifest(manifest)
 
     def _listed(self, manifest: Manifest | None) -> None:
         self._unlisted.update(self._blobs)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from ...arguments import LANGUAGE, ContextArguments
 from ...config import Settings
-from ...errors import BackendError, LimitExceeded, NoSuchContext, pool_closed
+from ...errors import BackendError, LimitExceeded, NoSuchContext
 from ...kernel import Exchange, Message
 from ...kernel.children import Child
 from ...limits import MAX_CONTEXTS, format_size
@@ -232,12 +233,11 @@ class Contexts:
         info = ContextInfo(cell.language, cell.language, WORKSPACE)
         return self._all.get(info.id) or self._add(info)
 
-    async def run(self, cell: Cell) -> Result:
+    async def run(self, cell: Cell, check_session: Callable[[], None]) -> Result:
         context = self._of(cell)
         async with context.queue.turn(cell):
             context.check_open()
-            if self._slot.draining:
-                raise pool_closed()
+            check_session()
             try:
                 result = await cell.run(self._slot, self._settings, context)
             finally:

@@ -37,6 +37,9 @@ class ProcessOwner(Protocol):
 
     async def kernel(self) -> Kernel: ...
 
+    def checked(self, result: Result) -> Result:
+        """As it is to be given to the caller."""
+
     def command_progressed(self, process: LocalProcess) -> None:
         """It has ended, or it goes on and may have changed files."""
 
@@ -105,7 +108,7 @@ class Processes:
             nonlocal process
             with self._owner.in_use():
                 process = await self.start(arguments, background=False, sink=sink)
-                return await process.ended()
+                return self._owner.checked(await process.ended())
 
         def abandon() -> None:
             if process:  # it still gets its result, which a cancelled job keeps

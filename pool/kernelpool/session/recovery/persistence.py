@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 
 from ...config import Settings
-from ...errors import Closed
+from ...errors import Closed, StoreError
+from ...result import Result
 from ...tasks import log
+from .. import notices
 from ..lifecycle import Lifecycle
 from .capture import Capture
 from .checkpoint import SavedState
@@ -42,6 +45,23 @@ class Persistence:
         )
         self._has_state = bool(stored.state and not stored.state.is_empty)
         return stored
+
+    def watch(self) -> None:
+        """End the session if its key passes to another pool."""
+        self._record.on_lost(self._lease, lambda: self._end("moved"))
+
+    def check(self) -> None:
+        self._record.check(self._lease)
+
+    def checked(self, result: Result) -> Result:
+        """What has run gets its result, but that must not say `kept` of what another pool has."""
+        try:
+            if not self._lifecycle.closed:
+                self.check()
+        except StoreError as error:
+            notice = f"{result.notice or ''} {notices.cut_off(error.why)}".lstrip()
+            return replace(result, state="lost", workspace="lost", notice=notice)
+        return result
 
     async def browse(self) -> StoredView | None:
         view = await self._record.browse(self._lease)
@@ -89,8 +109,8 @@ class Persistence:
         await self._record.delete(self._lease, None, awaited=True)
 
     def session_ended(self, reason: str, *, asleep: bool) -> None:
-        """Its stored state goes in the background, unless the pool is closing."""
-        if reason == "pool_closed":
+        """Its stored state goes in the background, unless the session goes on in another pool."""
+        if reason in ("pool_closed", "moved"):
             self.release(None if asleep else "awake")
         else:  # after `delete` too: a call that woke it meanwhile has taken the key again
             told = reason if reason == "lifetime" else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Literal, NamedTuple, Protocol
 
@@ -65,6 +65,12 @@ class SessionRecord(Protocol):
 
         With `leave_files`, their bytes stay in the store, to be read while it is the owner.
         """
+
+    def check(self, lease: str) -> None:
+        """The owner's. It raises while the key may have passed to another pool."""
+
+    def on_lost(self, lease: str, call: Callable[[], object]) -> None:
+        """The owner's. `call` is called once the key is known to have passed to another pool."""
 
     def writer(self, lease: str) -> ContentWriter:
         """The owner's. It puts files straight into the store, for a later `save` to refer to."""
