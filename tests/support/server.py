@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 
 from kernelpool.pool import LocalPool
-from kernelpool.server.runner import listen, serving
+from kernelpool.server.runner import drain, listen, serving
 from kernelpool.server.service import Service
 from kernelpool.sync.portal import Portal
 
@@ -20,17 +20,25 @@ OTHER_TOKEN = "second-token-of-the-tests"
 
 
 class Server:
-    """`with Server(**pool_options) as server:`; `server.http` is a client that has TOKEN."""
+    """`with Server(**pool_options) as server:`; `server.http` is a client that has TOKEN.
+
+    With `replica=True` it advertises its own address.
+    """
 
     def __init__(
         self, tokens=(TOKEN, OTHER_TOKEN), server_names=(), port=0, tenants=None, **pool_options
     ):
         own = {name: pool_options.pop(name, None) for name in ("public_url", "session_header")}
-        self.service = Service(LocalPool(**pool_options), tokens, server_names, tenants, **own)
-        self.token = self.service.made_token or next(iter(tokens), None)
         self._listener = listen("127.0.0.1", port)
         self.port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
+        own["advertise_url"] = self.url if pool_options.pop("replica", False) else None
+        try:
+            self.service = Service(LocalPool(**pool_options), tokens, server_names, tenants, **own)
+        except BaseException:
+            self._listener.close()
+            raise
+        self.token = self.service.made_token or next(iter(tokens), None)
         self.http = self.client(self.token)
         self._portal = Portal()
 
@@ -41,6 +49,10 @@ class Server:
     def call(self, work):
         """Run a coroutine function on the server's loop, as in `call(service.pool.stats)`."""
         return self._portal.call(work)
+
+    def drain(self):
+        """What SIGTERM does before the pool closes."""
+        self.call(lambda: drain(self.service))
 
     def stats(self):
         return self.call(self.service.pool.stats)

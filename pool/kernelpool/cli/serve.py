@@ -47,6 +47,7 @@ _OWN = [
     Setting("tls_key", parsers.PATH, "The certificate's private key, unless that file holds it."),
     Setting("server_names", parsers.NAMES, "Its host names, besides localhost or an address."),
     Setting("public_url", parsers.NAME, "Where browsers reach it, for download links."),
+    Setting("advertise_url", parsers.NAME, "Where the other replicas on its S3 store reach it."),
     Setting("session_header", parsers.NAME, "The header that holds an MCP call's session key."),
     Setting("drain_timeout", parsers.SECONDS, "How long cells get after SIGTERM.", default=60),
     Setting("log_level", parsers.NAME, "debug, info, warning or error.", default="info"),
@@ -80,6 +81,7 @@ def serve(settings: CommandSettings) -> None:
         Tls(settings["tls_cert"], settings["tls_key"]) if settings["tls_cert"] else None,
         settings["public_url"],
         settings["session_header"],
+        settings["advertise_url"],
     )
     reloader = Reloader(service, settings.file, read_tokens)
     with runner.listen(settings["host"], settings["port"]) as listener:

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fastapi import FastAPI
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
@@ -23,6 +23,16 @@ MAX_BODY = 4 * MAX_CODE_BYTES  # JSON's escapes make code longer
 TENANT = "kernelpool.tenant"
 BODY_LIMIT = "kernelpool.body_limit"  # a route may lower it, once it knows the session
 CLOSE = "kernelpool.close"  # in a scope's state: what closes its connection
+FAILURE = "kernelpool.failure"  # the error that a reply is about, so that a replica can act on it
+
+SessionOf = Callable[[HTTPConnection], Awaitable[str | None]]
+
+
+class Answers(NamedTuple):
+    """The other replicas' replies, as JSON. It is not `complete` if one of them gave none."""
+
+    bodies: list[Any]
+    complete: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +49,9 @@ class Frontend:
     token_header: str | None = None  # a header that may, in lower case
     # A credential of the frontend's own, asked when no token matched. Compare it in constant time.
     credential: Callable[[HTTPConnection], Awaitable[Tenant | None]] | None = None
+    # For replicas: the name of the session that a request means, or None if any replica will do.
+    # For HTTP it gets a Request, whose body it may read. A frontend without one is never passed on.
+    session_of: SessionOf | None = None
     max_body: Callable[[Scope], int] = lambda _: MAX_BODY
     render: Callable[[Problem], Response] = as_json  # how its clients expect a refusal
     # Entered before the first request, and left after the pool has closed.
@@ -58,7 +71,8 @@ def new_api(render: Callable[[Problem], Response] = as_json, **options: Any) -> 
     }
     api = FastAPI(docs_url=None, redoc_url=None, **defaults | options)
 
-    async def refuse(_: Request, error: Exception) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
+        request.scope[FAILURE] = error
         return render(problem_of(error))
 
     for kind in (*EXPECTED, Exception):  # the last is still raised afterwards, and so logged

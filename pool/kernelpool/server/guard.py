@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 
 import anyio
-from starlette.requests import HTTPConnection
+from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .. import tracing
@@ -23,7 +23,7 @@ from ..text import one_line
 from . import request_id
 from .frontend import BODY_LIMIT, TENANT, Frontend
 from .precedence import Precedence
-from .problems import RETRY_LATER, Json, Problem, problem_of
+from .problems import RETRY_LATER, Json, Problem, problem_of, stopping
 from .service import Service
 from .tenant import Tenant
 
@@ -47,7 +47,7 @@ class Guard:
 
     def __init__(self, service: Service, frontends: Sequence[Frontend]) -> None:
         self.frontends = frontends
-        self._service = service
+        self._service, self._replicas = service, service.replicas
         self._precedence = Precedence()
         self._paths = [
             (path, f"{path}/", frontend) for frontend in frontends for path in frontend.paths
@@ -63,6 +63,8 @@ class Guard:
                 status, headers = message.get("status", 101), list(message.get("headers", ()))
                 given = {name for name, _ in headers}
                 message["headers"] = headers + [h for h in added if h[0] not in given]
+                if self._replicas:
+                    message["headers"] += self._replicas.reply_headers(scope)
             await send(message)
 
         frontend = self._frontend_for(scope["path"])
@@ -76,9 +78,10 @@ class Guard:
         try:
             with tracing.continued(scope["headers"]):
                 await app(scope, receive, send_safely)
-        except Problem as problem:  # from `receive`, in an app that has no handler for it
+        except (Problem, KernelPoolError, ClientDisconnect) as error:
+            # From the router, or from `receive` in an app that has no handler for it.
             if not status:
-                await frontend.render(problem)(scope, receive, send_safely)
+                await frontend.render(problem_of(error))(scope, receive, send_safely)
         finally:
             _log_request(scope, status, time.monotonic() - started)
 
@@ -90,6 +93,8 @@ class Guard:
 
     async def _admit(self, scope: Scope, frontend: Frontend) -> ASGIApp:
         headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
+        if self._replicas:
+            await self._replicas.accept(scope, headers)
         self._check_site(headers.get(b"host", "").lower(), headers.get(b"origin"))
         if scope["path"] in ("/healthz", "/readyz") and scope["type"] == "http":
             self._check_not_stopping()
@@ -100,10 +105,16 @@ class Guard:
         if frontend.needs_token:
             scope[TENANT], token = await self._authenticate(scope, headers, frontend)
         await self._service.started.wait()
-        self._check_not_stopping()
+        app = frontend.app
+        if TENANT in scope and scope["type"] == "http":
+            app = functools.partial(self._in_turn, app)
+        if self._replicas and self._replicas.is_open and frontend.session_of:
+            app = functools.partial(self._replicas.serve, frontend.session_of, app)
+        else:
+            self._check_not_stopping()
         if token and scope["type"] == "websocket":
-            return functools.partial(self._until_revoked, frontend.app, token)
-        return functools.partial(self._in_turn, frontend.app) if TENANT in scope else frontend.app
+            return functools.partial(self._until_revoked, app, token)
+        return app
 
     async def _in_turn(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         with await self._precedence.turn(scope[TENANT]):
@@ -111,9 +122,7 @@ class Guard:
 
     def _check_not_stopping(self) -> None:
         if self._service.draining:
-            raise Problem(
-                503, "The service is stopping.", "closed", RETRY_LATER, reason="pool_closed"
-            )
+            raise stopping()
 
     def _check_ready(self) -> None:
         """Anyone may ask, so the answer holds no cause."""

@@ -80,6 +80,10 @@ class Problem(HTTPException):
         return {"error": {"type": self.kind, "message": self.message, **self.details}}
 
 
+def stopping() -> Problem:
+    return Problem(503, "The service is stopping.", "closed", RETRY_LATER, reason="pool_closed")
+
+
 def problem_of(error: Exception) -> Problem:
     match error:
         case Problem():
@@ -88,6 +92,8 @@ def problem_of(error: Exception) -> Problem:
             return Problem(429, str(error), "pool_busy", RETRY_SOON, **vars(error))
         case Closed(reason="pool_closed"):
             return Problem(503, str(error), "closed", RETRY_LATER, reason=error.reason)
+        case Closed(reason="moved"):  # the lease goes on, so no client may take it for ended
+            return Problem(503, str(error), "backend", RETRY_SOON)
         case Closed():
             return Problem(410, str(error), "closed", reason=error.reason)
         case NoSuchJob():

@@ -25,6 +25,10 @@ def begin(scope: Scope) -> bytes:
     return id.encode()
 
 
+def of(scope: Scope) -> str:
+    return str(scope[_SCOPE_KEY])
+
+
 def resume(scope: Scope) -> None:
     """For a task that serves this request, but was started by another."""
-    current.set(scope[_SCOPE_KEY])
+    current.set(of(scope))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
+import selectors
 import socket
 from collections.abc import AsyncIterator, Iterator
 
@@ -66,6 +68,15 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn would cut websockets at once, and the cells that run through them
 
+    async def stop_listening(self, listener: socket.socket) -> None:
+        """A connection that waits to be accepted would be reset, with its request already sent."""
+        with selectors.DefaultSelector() as waiting:
+            waiting.register(listener, selectors.EVENT_READ)
+            while waiting.select(0):
+                await asyncio.sleep(0)
+        for each in self.servers:
+            each.close()
+
 
 @contextlib.asynccontextmanager
 async def serving(service: Service, listener: socket.socket) -> AsyncIterator[None]:
@@ -100,9 +111,13 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
         for frontend in app.frontends:
             await stack.enter_async_context(frontend.lifespan())
         running = asyncio.create_task(server.serve([listener]))
+        service.stop_listening = functools.partial(server.stop_listening, listener)
         try:
             await service.pool.open()
             await service.tenants.open()
+            if service.replicas:
+                stack.push_async_callback(service.replicas.close)
+                await service.replicas.open()
             service.started.set()
             yield
         finally:
@@ -117,10 +132,23 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
 
 
 async def drain(service: Service) -> None:
-    """Refuse new requests, and wait until no session has a call under way."""
+    """Refuse new requests, and wait until no session has a call under way.
+
+    A replica passes them on instead, and gives up each keyed session as soon as that is idle.
+    """
     service.draining = True
-    quiet = 0
+    await _until_quiet(service)
+    if service.replicas:
+        await service.replicas.withdraw()
+        await service.stop_listening()
+        await _until_quiet(service, forwards_too=True)
+
+
+async def _until_quiet(service: Service, *, forwards_too: bool = False) -> None:
+    quiet, replicas = 0, service.replicas
     while quiet < 2:  # twice: a request can be between its lease and its cell
         await asyncio.sleep(0.05)
         busy = any(session.expiry.calls for session in await service.pool.sessions())
+        if replicas:
+            busy |= await replicas.hand_over_idle() or (forwards_too and replicas.is_forwarding)
         quiet = 0 if busy else quiet + 1

@@ -5,16 +5,24 @@ from __future__ import annotations
 import asyncio
 import re
 import secrets
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from starlette.requests import HTTPConnection
+
+from ..config import is_bucket
+from ..errors import needs_s3
 from ..pool import LocalPool
 from .accounting import Accounting
+from .frontend import Answers
 from .signing import Signer
 from .tenant_settings import TenantSettings, Token, read_tenants
 from .tenants import Tenants
 from .tls import Tls
+
+if TYPE_CHECKING:
+    from .replicas import Router
 
 Tables = Mapping[str, Mapping[str, Any]]
 
@@ -22,7 +30,8 @@ Tables = Mapping[str, Mapping[str, Any]]
 class Service:
     """With no `tokens` and no `tenants` it makes a token, `made_token`.
 
-    `server_names` are further allowed Hosts, and `tenants` are the [tenants.NAME] tables.
+    `server_names` are further allowed Hosts, and `tenants` are the [tenants.NAME] tables. With an
+    `advertise_url` it is one of several `replicas`.
     """
 
     def __init__(
@@ -34,6 +43,7 @@ class Service:
         tls: Tls | None = None,
         public_url: str | None = None,
         session_header: str | None = None,
+        advertise_url: str | None = None,
     ) -> None:
         self.pool = pool
         self.settings = pool.settings
@@ -50,6 +60,33 @@ class Service:
         self.made_token = None if found else secrets.token_urlsafe(24)
         self.tenants = Tenants(pool, found or self._made_tenant())
         self.accounting = Accounting(pool, self.tenants)
+        self.replicas = None if advertise_url is None else self._router(advertise_url)
+        self.stop_listening: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
+
+    def _router(self, url: str) -> Router:
+        scheme = "https" if self.tls else "http"
+        address = re.fullmatch(rf"{scheme}://([\w.-]+|\[[\da-fA-F:.]+\])(:\d{{1,5}})?/?", url, re.A)
+        if (
+            not address
+            or address[1] in ("0.0.0.0", "[::]")
+            or int((address[2] or ":1")[1:]) > 65535
+        ):
+            raise ValueError(
+                f"advertise_url={url!r} must be like {scheme}://10.0.0.5:8000: this one replica's "
+                "address as the others reach it, with https if it has tls_cert and http if not."
+            )
+        if not is_bucket(self.settings.store):
+            raise ValueError("advertise_url is for replicas, which need store=s3://BUCKET/PREFIX.")
+        if self.made_token:
+            raise ValueError("Replicas must all know the same tokens. Give token, or tenants.")
+        with needs_s3():
+            from .replicas import Router
+        return Router(self, url.rstrip("/"))
+
+    async def ask_others(self, request: HTTPConnection, query: str | None = None) -> Answers:
+        """For a list: what each other replica gives for a GET of this path, with this query or the
+        request's own. A replica that is asked so gets no answers here."""
+        return await self.replicas.ask_others(request, query) if self.replicas else Answers([])
 
     async def reload(self, tokens: Iterable[str], tenants: Tables) -> None:
         """Replace the tokens and tenants, all at once or not at all."""

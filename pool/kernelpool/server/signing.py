@@ -8,7 +8,7 @@ import math
 import re
 import secrets
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
@@ -18,6 +18,9 @@ from ..session import LocalSession
 from ..wire import from_segment, to_segment
 from .problems import Problem
 from .tenant import Tenant
+
+if TYPE_CHECKING:
+    from ..store import Store
 
 ROUTE = "/links"
 SECRET_FILE = "links.secret"
@@ -78,12 +81,16 @@ class Signer:
         if not self._secret:
             await self._pool.open()
             assert self._pool.store
-            secret = await self._pool.store.share(SECRET_FILE, secrets.token_bytes(32))
-            if len(secret) < 32:
-                why = f"{SECRET_FILE} is cut short. Delete it, which ends all links"
-                raise self._pool.store.error("used", why)
-            self._secret = secret
+            self._secret = await shared_secret(self._pool.store, SECRET_FILE, "ends all links")
         return self._secret
+
+
+async def shared_secret(store: Store, name: str, cost_of_deleting: str) -> bytes:
+    """The one that all of a store's pools have under this name."""
+    secret = await store.share(name, secrets.token_bytes(32))
+    if len(secret) < 32:
+        raise store.error("used", f"{name} is cut short. Delete it, which {cost_of_deleting}")
+    return secret
 
 
 def _check_url(url: str) -> str:

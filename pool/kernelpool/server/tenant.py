@@ -14,7 +14,7 @@ from ..session import Checkpoint, LocalSession
 from .registry import Registry
 from .tenant_settings import TenantSettings
 
-_MADE_NAME = re.compile("~[0-9a-f]{16}")
+MADE_NAME = re.compile("~[0-9a-f]{16}")
 
 
 class Tenant:
@@ -70,7 +70,7 @@ class Tenant:
         if session := await self.get(name):
             session.expiry.touch()
             return session
-        if _MADE_NAME.fullmatch(name):
+        if MADE_NAME.fullmatch(name):
             raise Closed(f"The session {name} has ended. It had no key, so lease another.")
         return await self.lease(name, **options)
 
@@ -101,7 +101,7 @@ class Tenant:
 
     async def why_gone(self, name: str) -> Closed | None:
         """How the last session of that name ended, if nobody closed it."""
-        if _MADE_NAME.fullmatch(name):
+        if MADE_NAME.fullmatch(name):
             return self._pool.ending_of(name[1:])
         endings = await asyncio.gather(*map(self._pool.why_gone, self.pool_keys(name)))
         return next(filter(None, endings), None)

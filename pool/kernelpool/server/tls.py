@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 import ssl
 from pathlib import Path
 from typing import NoReturn
+
+# Other replicas ask for this name. They know the first certificate by its hash, so they keep that.
+REPLICA_NAME = "replica.kernelpool.invalid"
 
 
 class Tls:
@@ -16,12 +21,21 @@ class Tls:
         self.context = self._latest = self._load()
         self.context.sni_callback = self._use_latest
 
+    def fingerprint(self) -> str:
+        """The SHA-256 of the certificate in the file."""
+        text = self.files[0].read_text("latin-1")
+        first = re.findall(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", text, re.S)[0]
+        return hashlib.sha256(ssl.PEM_cert_to_DER_cert(first)).hexdigest()
+
     def reload(self) -> None:
         """New connections get what the files hold now. If that is no good, nothing changes."""
         self._latest = self._load()
 
-    def _use_latest(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
-        connection.context = self._latest
+    def _use_latest(
+        self, connection: ssl.SSLObject | ssl.SSLSocket, name: str | None, _: object
+    ) -> None:
+        if name != REPLICA_NAME:
+            connection.context = self._latest
 
     def _load(self) -> ssl.SSLContext:
         for file in self.files:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -14,7 +15,7 @@ from ...wire import SANDBOX_HEADER
 from ..frontend import MAX_BODY, TENANT, Frontend, new_api
 from ..service import Service
 from . import cells, commands, contexts, files, jobs, links, schemas, sessions, state
-from .lookup import SESSION
+from .lookup import SESSION, name_in
 
 
 def api_of(service: Service) -> FastAPI:
@@ -56,4 +57,6 @@ def frontend(service: Service) -> Frontend:
         scope["path"] = scope["raw_path"].decode("latin-1")
         await api(scope, receive, send_with_sandbox)
 
-    return Frontend(app=app, paths=("/v1",), max_body=max_body)
+    return Frontend(
+        app=app, paths=("/v1",), max_body=max_body, session_of=partial(name_in, service)
+    )

@@ -74,6 +74,7 @@ class Session(BaseModel):
 
 class Sessions(BaseModel):
     sessions: list[Session]
+    complete: bool
 
 
 class Image(BaseModel):

@@ -52,10 +52,16 @@ async def lease(request: Request, new: NewLease | None = None) -> Response:
 @router.get("/sessions", responses=schemas.reply_of(schemas.Sessions))
 async def list_sessions(request: Request, memory: bool = False, asleep: bool = False) -> Response:
     """This tenant's live sessions, and with `asleep` those in the store. `memory` asks each sandbox
-    how much it holds."""
+    how much it holds. `complete` is false while a replica does not answer."""
+    others = await service_of(request).ask_others(request, f"memory={memory}")
     sessions = await tenant_of(request).sessions(asleep)
     rows = [lookup.describe(request, session) for session in sessions]
-    return Json({"sessions": await with_memory(sessions, rows) if memory else rows})
+    rows = await with_memory(sessions, rows) if memory else rows
+    # A session that moves meanwhile can be in two answers.
+    rows += [row for body in others.bodies for row in body["sessions"]]
+    by_name = {row["name"]: row for row in sorted(rows, key=lambda row: not row["asleep"])}
+    listed = [row for row in rows if by_name[row["name"]] is row]
+    return Json({"sessions": listed, "complete": others.complete})
 
 
 @router.get("/sessions/{key}", responses=schemas.reply_of(schemas.Session))
