@@ -239,7 +239,7 @@ def test_no_registry_and_a_host_that_is_not_linux_gives_both_causes(client, tiny
 
 def test_the_host_base_is_refused_for_an_engine_of_another_architecture(client, tiny, monkeypatch):
     monkeypatch.setattr(client, "info", lambda: {"Architecture": "s390x"})
-    with pytest.raises(BackendError, match="the engine is s390x"):
+    with pytest.raises(BackendError, match="the engine is linux/s390x"):
         ensure_image(client)
 
 

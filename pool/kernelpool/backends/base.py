@@ -6,7 +6,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from ..errors import BackendError
 from ..spec import Spec, VolumeMount
@@ -117,3 +117,17 @@ class Backend(Protocol):
 
     async def close(self) -> None:
         """Called last, after every sandbox was destroyed; also after a failed `open`."""
+
+
+@runtime_checkable
+class Inspectable(Protocol):
+    """The quick steps of a Backend's `open`, which change nothing. For `kernelpool doctor`."""
+
+    async def inspect(self, spec: Spec) -> Engine:
+        """Reach the engine, and read what it is. Called before the others."""
+
+    def check_restrictions(self) -> None:
+        """Raise if it cannot apply a restriction that is not waived."""
+
+    async def has_image(self) -> bool:
+        """Whether `open` would neither pull nor build."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 from ..image import build_image
 from . import create_backend
@@ -13,35 +12,18 @@ from .docker import DockerBackend, connect
 from .docker.endpoint import Endpoint
 
 
-def build_for(
-    backend: str,
-    *,
-    packages: Sequence[str],
-    requirements: Sequence[Path],
-    base: str | None,
-    tag: str | None,
-    minimal: bool = False,
-) -> str:
+def build_for(backend: str, **options: Any) -> str:
+    """`options` are those of `build_image`."""
     # A cluster builds nothing: its images are built here, and pushed.
     if endpoint := asyncio.run(_engine("docker" if backend == "kubernetes" else backend)):
         with connect(endpoint) as client:
-            return build_image(
-                client,
-                packages=packages,
-                requirements=requirements,
-                base=base,
-                tag=tag,
-                minimal=minimal,
-            )
+            return build_image(client, **options)
 
     from ..image import folders
     from .oci.host import Host
     from .oci.images import runner
 
-    run = runner(Host.detect(None))
-    return folders.build(
-        run, packages=packages, requirements=requirements, base=base, tag=tag, minimal=minimal
-    )
+    return folders.build(runner(Host.detect(None)), **options)
 
 
 async def _engine(name: str) -> Endpoint | None:

@@ -38,10 +38,17 @@ def build(
     push: Annotated[
         bool, typer.Option("--push", help="Push it to the registry that --tag names.")
     ] = False,
+    platform: Annotated[
+        str | None,
+        typer.Option(
+            "--platform", metavar="NAME", help="linux/amd64 or linux/arm64, if not the engine's."
+        ),
+    ] = None,
 ) -> None:
     """Build the default image, or one with more packages, and print its tag."""
     from ..backends.building import build_for
     from ..backends.docker import connect
+    from ..image.engine import own_platform
     from ..image.push import check_destination, push_image
     from .errors import say
 
@@ -57,10 +64,13 @@ def build(
         base=base,
         tag=tag,
         minimal=minimal,
+        platform=platform,
     )
     if push:
         with connect() as client:
             built = push_image(client, built)
+            if not platform:
+                say(f"It is for {own_platform(client)}. For other machines, give --platform.")
     print(built, flush=True)
-    if packages or requirements or base or minimal:
+    if packages or requirements or base or minimal or platform:
         say(f'Use it with --image {built}, or Pool(image="{built}").')

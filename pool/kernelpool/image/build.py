@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-import platform
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from platform import python_version
 from typing import TYPE_CHECKING
 
 from .. import cache
 from ..errors import BackendError
+from .. import platforms
 from . import engine, hostbase, recipe
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 DEFAULT_BASE = "python:3.12-slim"
 HOST = "host"
 
+_OTHER = "Choose another base, or give `kernelpool image build` its --platform."
+
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _NAME = rf"(?:(?:[a-zA-Z0-9.-]+|\[[0-9a-fA-F:]+\])(?::\d+)?/)?{_PART}(?:/{_PART})*"
 _TAG = re.compile(rf"{_NAME}(?::\w[\w.-]{{0,127}})?", re.ASCII)
@@ -34,13 +37,14 @@ _REFERENCE = re.compile(rf"{_TAG.pattern}(?:@sha256:[0-9a-f]{{64}})?", re.ASCII)
 @dataclass(frozen=True)
 class _Base:
     name: str
+    platform: str
     image: str | None
     """The image's id. The host base has none until it is needed."""
 
     @property
     def identity(self) -> str:
-        # An image's id settles its Python and its platform.
-        return self.image or hostbase.identity()
+        # In the containerd store, an id stands for all the platforms that its image has.
+        return f"{self.image} {self.platform}" if self.image else hostbase.identity()
 
 
 def ensure_image(client: docker.APIClient) -> str:
@@ -53,7 +57,14 @@ def ensure_image(client: docker.APIClient) -> str:
         return tag
     with _building(files, name) as (display, scratch):
         # Whoever held the lock has most likely built it.
-        return _find(client, files, name) or _build(client, files, name, None, display, scratch)
+        return _find(client, files, name) or _build(
+            client, files, _obtain_base(client, name, None, display), None, display, scratch
+        )
+
+
+def find_image(client: docker.APIClient) -> str | None:
+    """The tag of the default image, if it needs no build."""
+    return _find(client, recipe.load(), base_name(None))
 
 
 def build_image(
@@ -64,20 +75,24 @@ def build_image(
     base: str | None = None,
     tag: str | None = None,
     minimal: bool = False,
+    platform: str | None = None,
 ) -> str:
     """Build the default image plus `packages` and the files in `requirements`; return its tag.
 
     A package that is named replaces our pin of it. `base` is an image or "host". An image of
     the same wheels on the same base is reused. `minimal` starts from the kernel alone.
+    `platform` is the engine's own unless it is given.
     """
     from .requirements import gather
 
     check_tag(tag)
+    platform = platforms.check(platform)
     files = recipe.load().minimal() if minimal else recipe.load()
     name, wanted = base_name(base), gather(packages, requirements)
     with _building(files, name) as (display, scratch):
         custom = wanted if wanted.packages or wanted.constraints else None
-        built = _build(client, files, name, custom, display, scratch)
+        found = _obtain_base(client, name, platform, display)
+        built = _build(client, files, found, custom, display, scratch)
     if tag is None:
         return built
     engine.add_tag(client, built, tag)
@@ -104,12 +119,13 @@ def base_name(given: str | None) -> str | None:
 
 
 def _find(client: docker.APIClient, files: recipe.Recipe, name: str | None) -> str | None:
-    image = None if name == HOST else engine.image_id(client, name or DEFAULT_BASE)
+    platform = engine.own_platform(client)
+    image = None if name == HOST else engine.image_id(client, name or DEFAULT_BASE, platform)
     if image is None and name not in (None, HOST):
         return None
     # Without the default base, an earlier fall-back counts, or each start would wait for the
     # registry again.
-    tag = files.tag(image or hostbase.identity())
+    tag = files.tag(_Base(name or DEFAULT_BASE, platform, image).identity)
     return tag if engine.image_id(client, tag) else None
 
 
@@ -140,21 +156,23 @@ def _building(files: recipe.Recipe, name: str | None) -> Iterator[tuple[Display,
 def _build(
     client: docker.APIClient,
     files: recipe.Recipe,
-    name: str | None,
+    base: _Base,
     custom: Wanted | None,
     display: Display,
     scratch: Path,
 ) -> str:
     from . import requirements, wheels
 
-    base = _obtain_base(client, name, display)
     tag = files.tag(base.identity)
     if custom is None and engine.image_id(client, tag):
         return tag
 
     display.say(f"Building the sandbox image on the base {base.name}. Later runs reuse it.")
     with _base_image(client, base, display, scratch) as image:
-        target = engine.probe(client, image, base.name)
+        target = engine.probe(client, image, base.platform, base.name)
+        # An engine lets a pull pass whose image comes for another platform only.
+        if (found := platforms.of_machine(target.markers["platform_machine"])) != base.platform:
+            raise BackendError(f"The base {base.name} is {found}, not {base.platform}. {_OTHER}")
         display.step(f"Fetching wheels for {target}")
         wanted = custom or requirements.Wanted()
         fetched = wheels.fetch(files.pins, wanted, target, scratch / "wheels", display.detail)
@@ -170,47 +188,60 @@ def _build(
         display.step("Sending the wheels to the engine")
         context = scratch / "context.tar"
         files.write_context(fetched, context)
-        engine.build(client, image, target.executable, files, context, tag, display.step)
+        engine.build(
+            client, image, base.platform, target.executable, files, context, tag, display.step
+        )
     display.close(succeeded=True)
     display.say(f"Built {tag} in {display.seconds:.0f} s.")
     return tag
 
 
-def _obtain_base(client: docker.APIClient, chosen: str | None, display: Display) -> _Base:
+def _obtain_base(
+    client: docker.APIClient, chosen: str | None, wanted: str | None, display: Display
+) -> _Base:
+    own = engine.own_platform(client)
+    platform = wanted or own
     if chosen == HOST:
-        if obstacle := _host_obstacle(client):
+        if obstacle := _host_obstacle(platform, own):
             raise BackendError(
                 f"The host cannot supply the base: {obstacle}. Name an image, such as "
                 f"{DEFAULT_BASE}, in KERNELPOOL_BASE or --base."
             )
-        return _Base(HOST, None)
+        return _Base(HOST, platform, None)
 
     name = chosen or DEFAULT_BASE
-    if image := engine.image_id(client, name):
-        return _Base(name, image)
-    display.step(f"Pulling {name}")
+    if image := engine.image_id(client, name, platform):
+        return _Base(name, platform, image)
+    cached = engine.image_id(client, name)
+    display.step(f"Pulling {name} for {platform}")
     try:
-        return _Base(name, engine.pull(client, name, display.detail))
+        image = engine.pull(client, name, platform, display.detail)
     except engine.PullFailed as error:
         failure = f"Could not pull {name}: {error}."
+        if cached:
+            failure += f" The engine's copy is not for {platform}."
         if chosen is not None:
-            raise BackendError(
-                f"{failure} Check the name, the network and `docker login`."
-            ) from error
-        if obstacle := _host_obstacle(client):
+            fix = _OTHER if cached else "Check the name, the network and `docker login`."
+            raise BackendError(f"{failure} {fix}") from error
+        if obstacle := _host_obstacle(platform, own):
             raise BackendError(
                 f"{failure} The host cannot supply a base either: {obstacle}. Bring the image "
                 "with `docker load`, or name one within reach in KERNELPOOL_BASE."
             ) from error
         display.say(f"{failure} Using this host's Python as the base instead.")
-        return _Base(HOST, None)
+        return _Base(HOST, platform, None)
+    if cached and cached != image and platform != own and "@" not in name:
+        # The pull took the name from the copy that this machine's own containers use.
+        engine.add_tag(client, cached, name)
+    return _Base(name, platform, image)
 
 
-def _host_obstacle(client: docker.APIClient) -> str | None:
+def _host_obstacle(platform: str, engines: str) -> str | None:
     if obstacle := hostbase.obstacle():
         return obstacle
-    theirs, ours = engine.machine(client), platform.machine()
-    return None if theirs == ours else f"this host is {ours} and the engine is {theirs}"
+    if (ours := platforms.of_host()) != engines:
+        return f"this host is {ours} and the engine is {engines}"
+    return None if platform == ours else f"this host is {ours}, not {platform}"
 
 
 @contextmanager
@@ -220,7 +251,7 @@ def _base_image(
     if base.image is not None:
         yield base.image
         return
-    display.step(f"Assembling a base from this host's Python {platform.python_version()}")
+    display.step(f"Assembling a base from this host's Python {python_version()}")
     hostbase.write(scratch / "base.tar")
     image = engine.import_filesystem(client, scratch / "base.tar")
     try:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import docker
 import docker.errors
@@ -17,45 +19,80 @@ import urllib3
 
 from ..errors import BackendError
 from ..text import one_line
+from .. import platforms
+from .credentials import Login, login_for
 from .recipe import STEP_MARK, Recipe, install_command
 from .target import PROBE, Target
 
 FAULTS = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
 _PROBE_SECONDS = 60
+_UNAUTHORIZED = re.compile(r"(?i)authoriz|authenticat|denied|forbidden|expired|password|\b40[13]\b")
 
 
 class PullFailed(BackendError):
     """The engine is well, but got no image from the registry. The message is the bare cause."""
 
 
-def image_id(client: docker.APIClient, name: str) -> str | None:
+def image_id(client: docker.APIClient, name: str, platform: str | None = None) -> str | None:
+    """None if the engine lacks it, or would run it as another platform."""
     with _translated(f"look up the image {name}"):
         try:
-            return _inspect(client, name)
+            found = _inspect(client, name)
         except docker.errors.NotFound:
             return None
+    return str(found["Id"]) if platform in (None, platforms.of_image(found)) else None
 
 
-def machine(client: docker.APIClient) -> str:
-    """The engine's processor, as uname names it."""
+def own_platform(client: docker.APIClient) -> str:
     with _translated("describe itself"):
-        name = str(client.info()["Architecture"])
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)  # Podman uses Go's names
+        return platforms.of_machine(client.info()["Architecture"])
 
 
-def pull(client: docker.APIClient, name: str, report: Callable[[str], None]) -> str:
-    received: dict[str, int] = {}
+def pull(
+    client: docker.APIClient,
+    name: str,
+    platform: str | None = None,
+    report: Callable[[str], None] = lambda progress: None,
+) -> str:
+    """Returns the image's id. A login that is broken or has expired keeps no public image away."""
+    login = login_for(name)
     with _translated(f"pull {name}"):
-        try:
-            for event in client.pull(name, stream=True, decode=True):
-                if "error" in event:
-                    raise PullFailed(_one_line(event["error"]))
-                if event.get("status") == "Downloading":
-                    received[event["id"]] = event["progressDetail"].get("current", 0)
-                    report(f"{sum(received.values()) / 1e6:.0f} MB")
-        except docker.errors.DockerException as error:
-            raise PullFailed(cause(error)) from error
-        return _inspect(client, name)
+        refusal = _try_pull(client, name, platform, login, report)
+        if refusal and login.credentials and _UNAUTHORIZED.search(refusal):
+            refusal = _try_pull(client, name, platform, Login(), report) and refusal
+        if refusal:
+            raise PullFailed(login.explain(refusal))
+        return str(_inspect(client, name)["Id"])
+
+
+def _try_pull(
+    client: docker.APIClient,
+    name: str,
+    platform: str | None,
+    login: Login,
+    report: Callable[[str], None],
+) -> str | None:
+    received: dict[str, int] = {}
+    # Not an empty login, which would keep Podman from using that of `podman login`.
+    auth = login.credentials or None
+    try:
+        for event in client.pull(
+            name, stream=True, decode=True, platform=platform, auth_config=auth
+        ):
+            if failure := error_in(event):
+                return failure
+            if event.get("status") == "Downloading":
+                received[event["id"]] = event.get("progressDetail", {}).get("current", 0)
+                report(f"{sum(received.values()) / 1e6:.0f} MB")
+    except docker.errors.DockerException as error:
+        return cause(error)
+    return None
+
+
+def error_in(event: Mapping[str, Any]) -> str | None:
+    """Of one message in a stream of progress. Docker has deprecated "error" for "errorDetail"."""
+    text = (event.get("errorDetail") or {}).get("message") or event.get("error")
+    return _one_line(text) if text else None
 
 
 def import_filesystem(client: docker.APIClient, archive: Path) -> str:
@@ -65,21 +102,22 @@ def import_filesystem(client: docker.APIClient, archive: Path) -> str:
             file, changes=["ENV PATH=/usr/local/bin:/usr/bin:/bin"]
         )
     last = json.loads(reply.splitlines()[-1])
-    if "error" in last:
+    if failure := error_in(last):
         raise BackendError(
-            f"The engine could not import the base: {_one_line(last['error'])}. "
+            f"The engine could not import the base: {failure}. "
             "Check its free space (`docker system df`)."
         )
     return str(last["status"])
 
 
-def probe(client: docker.APIClient, image: str, name: str) -> Target:
+def probe(client: docker.APIClient, image: str, platform: str, name: str) -> Target:
     """Ask the base's own interpreter what it is."""
     causes = []
     for python in ("python", "python3"):
         with _translated(f"run the base {name}"):
             container = client.create_container(
                 image,
+                platform=platform,
                 entrypoint=[python, "-c", PROBE],
                 user="0:0",
                 network_disabled=True,
@@ -102,6 +140,11 @@ def probe(client: docker.APIClient, image: str, name: str) -> Target:
             finally:
                 client.remove_container(container, force=True, v=True)
     why = next((each for each in causes if "not found in $PATH" not in each), "none on its PATH")
+    if "exec format error" in why.lower():
+        raise BackendError(
+            f"The engine cannot run the base {name} as {platform} ({why}). Install an emulator "
+            "on its machine (on Debian or Ubuntu, qemu-user-static), or build on such a machine."
+        )
     raise BackendError(
         f"The base {name} has no Python that runs ({why}). "
         "Choose a base with CPython 3.10 or later."
@@ -111,6 +154,7 @@ def probe(client: docker.APIClient, image: str, name: str) -> Target:
 def build(
     client: docker.APIClient,
     base: str,
+    platform: str,
     python: str,
     recipe: Recipe,
     context: Path,
@@ -121,7 +165,7 @@ def build(
     with (
         _translated("build the image"),
         _without_timeout(client),
-        _idle_container(client, base, python, recipe) as container,
+        _idle_container(client, base, platform, python, recipe) as container,
     ):
         with context.open("rb") as file:
             client.put_archive(container, "/", file)
@@ -144,11 +188,12 @@ def build(
 
 @contextmanager
 def _idle_container(
-    client: docker.APIClient, base: str, python: str, recipe: Recipe
+    client: docker.APIClient, base: str, platform: str, python: str, recipe: Recipe
 ) -> Iterator[str]:
     """It waits for the end of its input, so the engine removes it even if this process dies."""
     container = client.create_container(
         base,
+        platform=platform,
         entrypoint=[""],
         command=[python, "-I", "-S", "-B", "-c", "import os; os.read(0, 1)"],
         user="0:0",
@@ -192,8 +237,8 @@ def discard(client: docker.APIClient, image: str) -> None:
         client.remove_image(image, noprune=True)
 
 
-def _inspect(client: docker.APIClient, name: str) -> str:
-    return str(client.inspect_image(name)["Id"])  # type: ignore[no-untyped-call]
+def _inspect(client: docker.APIClient, name: str) -> Any:
+    return client.inspect_image(name)  # type: ignore[no-untyped-call]
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[str]:

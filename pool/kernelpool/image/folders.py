@@ -6,18 +6,19 @@ They come from the same recipe as an engine's, on the host base, and have the sa
 from __future__ import annotations
 
 import os
-import platform
 import secrets
 import shutil
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from platform import python_version
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from .. import cache
 from ..errors import BackendError
+from .. import platforms
 from . import hostbase, recipe
 from .build import HOST, base_name, check_tag
 from .target import PROBE, Target
@@ -38,6 +39,12 @@ def find(tag: str) -> Path | None:
     return path.resolve() if path.is_dir() else None
 
 
+def has_default() -> bool:
+    """Raises if the default image could not be built here either."""
+    _check_base(base_name(None))
+    return find(recipe.load().tag(hostbase.identity())) is not None
+
+
 def build(
     run: Runner,
     *,
@@ -46,9 +53,12 @@ def build(
     base: str | None = None,
     tag: str | None = None,
     minimal: bool = False,
+    platform: str | None = None,
 ) -> str:
     """As `build_image` does for an engine. With no additions, an image in the cache is reused."""
     check_tag(tag)
+    if platforms.check(platform) not in (None, platforms.of_host()):
+        raise ValueError(f"Only an engine can build for {platform}. Add --backend docker.")
     _check_base(base_name(base))
     files, custom = recipe.load().minimal() if minimal else recipe.load(), None
     if packages or requirements:
@@ -136,7 +146,7 @@ def _build(
     from . import requirements, wheels
 
     display.say(f"Building the sandbox image in {scratch.parent}. Later runs reuse it.")
-    display.step(f"Assembling a base from this host's Python {platform.python_version()}")
+    display.step(f"Assembling a base from this host's Python {python_version()}")
     root = scratch / "root"
     hostbase.write(scratch / "base.tar")
     _unpack(scratch / "base.tar", root)

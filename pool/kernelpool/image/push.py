@@ -7,7 +7,8 @@ import docker.errors
 import docker.utils
 
 from ..errors import BackendError
-from .engine import FAULTS, cause
+from .credentials import login_for
+from .engine import FAULTS, cause, error_in
 
 
 def check_destination(name: str | None) -> str:
@@ -21,16 +22,19 @@ def check_destination(name: str | None) -> str:
 def push_image(client: docker.APIClient, name: str) -> str:
     """Returns the name with its digest, which no later push can move."""
     repository, tag = docker.utils.parse_repository_tag(name)
+    login = login_for(name)
     try:
         # With no tag, the engine would push every one that the repository has.
-        for event in client.push(repository, tag or "latest", stream=True, decode=True):
-            if "error" in event:
-                raise docker.errors.DockerException(event["error"])
+        for event in client.push(
+            repository, tag or "latest", stream=True, decode=True, auth_config=login.credentials
+        ):
+            if failure := error_in(event):
+                raise docker.errors.DockerException(failure)
             if "digest: " in event.get("status", ""):
                 return f"{repository}@{event['status'].partition('digest: ')[2].split()[0]}"
     except FAULTS as error:
         raise BackendError(
-            f"The image is built, but {name} could not be pushed ({cause(error)}). "
+            f"The image is built, but {name} could not be pushed ({login.explain(cause(error))}). "
             "Check the name and `docker login`."
         ) from None
     return name  # not every engine tells the digest

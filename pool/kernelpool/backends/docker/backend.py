@@ -7,24 +7,25 @@ import platform
 import re
 import secrets
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from ...errors import BackendError
 from ...limits import Limits
 from ...spec import WORKSPACE, Spec, VolumeMount
-from ...tasks import in_thread
+from ...tasks import in_thread, log
 from .. import policy
 from ..base import Engine, Sandbox, Volume
 from ..profiles import APPARMOR_NAME
 from ..threads import in_daemon_thread
 from ..volumes import loop, watched
-from . import podman, restrictions
+from . import podman, restrictions, selinux
 from .api import CALL_SECONDS, Api, EngineError, EngineLost
 from .container import Container, remove
 from .endpoint import DOCKER, PODMAN, Endpoint, find_endpoint
 from .events import Events
 from .host import Host
-from .images import PinnedImage, provide_image
+from .images import PinnedImage, has_image, provide_image
 from .sweep import sweep
 
 T = TypeVar("T")
@@ -50,6 +51,20 @@ class DockerBackend:
         self._background: set[asyncio.Task[Any]] = set()  # and cancels these
 
     async def open(self, spec: Spec) -> Engine:
+        engine = await self.inspect(spec)
+        self.check_restrictions()
+        api, _ = await self._connect()
+        self._image = image = await provide_image(api, spec.image)
+        if image.platform != self._host.platform:
+            log.warning(
+                "The image %s is for %s and the engine is %s, so it runs slowly under emulation, "
+                "or not at all. Pull or build it with --platform %s.",
+                *(image.name, image.platform, self._host.platform, self._host.platform),
+            )
+        facts = {**engine.facts, "apparmor": await self._choose_apparmor(), "image": image.name}
+        return replace(engine, facts=facts, image_id=image.id)
+
+    async def inspect(self, spec: Spec) -> Engine:
         api, _ = await self._connect()
         if spec.mounts and api.endpoint.remote:
             raise BackendError(
@@ -58,18 +73,27 @@ class DockerBackend:
             )
         self._spec = spec
         self._host = host = await _inspect_host(api, spec)
-        restrictions.require(restrictions.lacking(host), spec, host)
-        self._image = await provide_image(api, spec.image)
+        if host.selinux:
+            await in_thread(lambda: selinux.warn_of_unreadable(spec.mounts))
         facts = {
             "engine": f"{api.endpoint.product} {host.version}",
+            "address": api.endpoint.url,
+            "engine's system": f"{host.system}, {host.platform}, Linux {host.machine[1]}",
+            "storage": host.storage,
             "cgroup": host.cgroup,
-            "apparmor": await self._choose_apparmor(),
+            **({"selinux": "enabled"} if host.selinux else {}),
             "user namespace": host.user_namespace,
             "runtime": f"{host.runtime} (gVisor)" if host.gvisor else host.runtime,
-            "image": self._image.name,
         }
         name, remote = api.endpoint.product.lower(), api.endpoint.remote
-        return Engine(name, host.memory, host.cpus, remote, facts, self._image.id, host.gvisor)
+        return Engine(name, host.memory, host.cpus, remote, facts, gvisor=host.gvisor)
+
+    def check_restrictions(self) -> None:
+        restrictions.require(restrictions.lacking(self._host), self._spec, self._host)
+
+    async def has_image(self) -> bool:
+        api, _ = await self._connect()
+        return await has_image(api, self._spec.image)
 
     async def start(self, *, full_share: bool = False, spec: Spec | None = None) -> Sandbox:
         return await self._start(spec or self._spec, full_share, is_watcher=False)
@@ -176,6 +200,8 @@ class DockerBackend:
         return podman.adapt(config, spec, self._host) if self._host.podman else config
 
     async def _create_and_start(self, container: Container, spec: Spec, config: Any) -> None:
+        if self._host.selinux:
+            selinux.label_snapshot(spec.mounts)
         try:
             dropped = restrictions.dropped_restrictions(await container.create(config))
             if self._host.podman:

@@ -23,11 +23,17 @@ def connect(endpoint: Endpoint | None = None) -> docker.APIClient:
 
     endpoint = endpoint or find_endpoint()
 
+    class Client(docker.APIClient):
+        # The library would parse every login in config.json as it starts, and fail on any that is
+        # malformed. Each pull and push is given its own instead. With no entry at all, it would
+        # read the file again.
+        _general_configs = property(lambda _: {"auths": {"none.invalid": {}}}, lambda *_: None)
+
     def make(version: str) -> docker.APIClient:
         tls = endpoint.tls and TLSConfig(
             endpoint.tls.identity, endpoint.tls.authority, endpoint.tls.verify
         )
-        client = docker.APIClient(endpoint.url, version, _FIRST_ANSWER_SECONDS, tls or False)
+        client = Client(endpoint.url, version, _FIRST_ANSWER_SECONDS, tls or False)
         # Else HTTP_PROXY and REQUESTS_CA_BUNDLE would send it elsewhere than the sandboxes go.
         client.trust_env = False
         return client
@@ -37,12 +43,12 @@ def connect(endpoint: Endpoint | None = None) -> docker.APIClient:
             version = probe.version(api_version=False)["ApiVersion"]
         client = make(version)
     except (DockerException, OSError, ValueError, LookupError) as error:
-        raise BackendError(endpoint.explain(root_cause(error))) from error
+        raise BackendError(endpoint.explain(_root_cause(error))) from error
     client.timeout = _ANSWER_SECONDS
     return client
 
 
-def root_cause(error: BaseException) -> BaseException:
+def _root_cause(error: BaseException) -> BaseException:
     """The system's own error, from under the layers that requests and urllib3 put on it."""
     while inner := error.__cause__ or error.__context__:
         if isinstance(error, OSError) and isinstance(error.errno, int):

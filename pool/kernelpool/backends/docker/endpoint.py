@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shutil
 import ssl
+import subprocess
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -111,9 +113,12 @@ class Endpoint:
 
 def _explain_podman(where: str, error: BaseException) -> str:
     if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+        start = "podman machine start"
+        if sys.platform == "linux":
+            start = f"systemctl {'--user ' * bool(os.getuid())}enable --now podman.socket"
         return (
-            f"Podman's service is not running at {where}. Start it (systemctl "
-            f"{'--user ' * bool(os.getuid())}enable --now podman.socket), or set CONTAINER_HOST."
+            f"Podman's service is not running at {where}. Start it ({start}), "
+            "or set CONTAINER_HOST."
         )
     if isinstance(error, PermissionError):
         return (
@@ -136,7 +141,28 @@ def find_podman() -> Endpoint:
     path = _PODMAN_SOCKET
     if sys.platform == "linux" and (uid := os.geteuid()):
         path = f"{os.environ.get('XDG_RUNTIME_DIR') or f'/run/user/{uid}'}/podman/podman.sock"
+    elif sys.platform == "darwin":
+        path = _machine_socket() or path
     return Endpoint(_UNNAMED, path=path, product=PODMAN)
+
+
+def _machine_socket() -> str | None:
+    """Of the running `podman machine`, or else the default one. Its place varies by version."""
+    # A program that a desktop application starts has neither installer's folder on its PATH.
+    folders = f"{os.environ.get('PATH', '')}:/opt/podman/bin:/opt/homebrew/bin:/usr/local/bin"
+    if not (podman := shutil.which("podman", path=folders)):
+        return None
+
+    def ask(*arguments: str) -> Any:
+        command = [podman, "machine", *arguments]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
+        return json.loads(done.stdout)
+
+    try:
+        running = [each["Name"] for each in ask("list", "--format", "json") if each["Running"]]
+        return str(ask("inspect", *running[:1])[0]["ConnectionInfo"]["PodmanSocket"]["Path"])
+    except (OSError, subprocess.TimeoutExpired, ValueError, LookupError, TypeError):
+        return None
 
 
 def find_endpoint() -> Endpoint:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import BackendError
+from ... import platforms
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Host:
     apparmor: bool
     cpu_shares: bool
     lacks: frozenset[str]  # restrictions, by the names that `waive` takes
+    platform: str
+    system: str  # for people: "Docker Desktop"
+    storage: str
+    selinux: bool
     podman: bool = False
     machine: tuple[str, str] = ("", "")  # its name, and its kernel's release
 
@@ -56,6 +61,7 @@ class Host:
             "processes": cgroups and info.get("PidsLimit"),
         }
         remapped = "userns-remap" if "userns" in security else "none"
+        containerd = "io.containerd.snapshotter" in str(info.get("DriverStatus"))
         return cls(
             version=str(info.get("ServerVersion", "")),
             memory=int(info["MemTotal"]),
@@ -67,5 +73,9 @@ class Host:
             apparmor="apparmor" in security and not gvisor,
             cpu_shares=bool(cgroups and info.get("CPUShares")),
             lacks=frozenset(restriction for restriction, applied in applies.items() if not applied),
+            platform=platforms.of_machine(str(info.get("Architecture"))),
+            system=str(info.get("OperatingSystem")),
+            storage=str(info.get("Driver")) + " (containerd)" * containerd,
+            selinux="selinux" in security,
             machine=(str(info.get("Name")), str(info.get("KernelVersion"))),
         )

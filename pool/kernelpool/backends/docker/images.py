@@ -9,9 +9,10 @@ import re
 from dataclasses import dataclass
 
 from ...errors import BackendError
+from ... import platforms
 from ..threads import in_daemon_thread
 from .api import Api, EngineError
-from .client import connect, root_cause
+from .client import connect
 from .endpoint import Endpoint
 
 log = logging.getLogger("kernelpool")
@@ -24,15 +25,27 @@ class PinnedImage:
     name: str
     id: str  # so that moving the tag does not change what a running pool starts
     volumes: frozenset[str]
+    platform: str
+
+
+async def has_image(api: Api, name: str | None) -> bool:
+    """Whether `provide_image` would neither pull nor build."""
+    if name is not None:
+        return await _inspect(api, name) is not None
+
+    def find() -> bool:
+        from ...image import find_image
+
+        with connect(api.endpoint) as client:
+            return find_image(client) is not None
+
+    return await api.while_alive(in_daemon_thread(find))
 
 
 async def provide_image(api: Api, name: str | None) -> PinnedImage:
     """Find the image; pull it if it is missing, or build it if it is the default one."""
-    if name is not None:
-        if not _REFERENCE.fullmatch(name):
-            raise BackendError(f"image={name!r} is not the name of an image. See `docker images`.")
-        if image := await _inspect(api, name):
-            return image
+    if name is not None and (image := await _inspect(api, name)):
+        return image
     # A build or a pull takes as long as it takes, while the daemon lives.
     work = in_daemon_thread(lambda: _fetch(api.endpoint, name))
     fetched = await api.while_alive(work, math.inf)
@@ -42,6 +55,8 @@ async def provide_image(api: Api, name: str | None) -> PinnedImage:
 
 
 async def _inspect(api: Api, name: str) -> PinnedImage | None:
+    if not _REFERENCE.fullmatch(name):
+        raise BackendError(f"image={name!r} is not the name of an image. See `docker images`.")
     try:
         found = await api.get(f"/images/{name}/json")
     except EngineError as refusal:
@@ -52,34 +67,21 @@ async def _inspect(api: Api, name: str) -> PinnedImage | None:
         ) from None
     volumes = (found.get("Config") or {}).get("Volumes") or ()
     paths = frozenset(posixpath.normpath("/" + path.lstrip("/")) for path in volumes)
-    return PinnedImage(name, found["Id"], paths)
+    return PinnedImage(name, found["Id"], paths, platforms.of_image(found))
 
 
 def _fetch(endpoint: Endpoint, name: str | None) -> str:
-    from docker.errors import APIError, DockerException
-    from urllib3.exceptions import HTTPError
+    from ...image import engine, ensure_image
 
     with connect(endpoint) as client:
+        if name is None:
+            return ensure_image(client)
+        log.info("Pulling the image %s", name)
         try:
-            if name is None:
-                from ...image import ensure_image
-
-                return ensure_image(client)
-            log.info("Pulling the image %s", name)
-            for step in client.pull(name, stream=True, decode=True):
-                if "error" in step:
-                    raise _not_pulled(name, step["error"])
-            return name
-        except DockerException as error:
-            reason = error.explanation if isinstance(error, APIError) else error
-            raise _not_pulled(name or "kernelpool", reason) from error
-        except (OSError, HTTPError) as error:
-            raise BackendError(endpoint.explain(root_cause(error))) from error
-
-
-def _not_pulled(name: str, reason: object) -> BackendError:
-    detail = " ".join(str(reason).split())[:400]
-    return BackendError(
-        f"Docker has no image {name} and could not get it ({detail}). Check the name and "
-        "`docker login`, or leave `image` out to use the default one."
-    )
+            engine.pull(client, name)
+        except engine.PullFailed as error:
+            raise BackendError(
+                f"{endpoint.product} has no image {name} and could not get it ({error}). Check "
+                "the name and `docker login`, or leave `image` out to use the default one."
+            ) from error
+        return name

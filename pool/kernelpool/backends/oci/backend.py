@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import re
+from dataclasses import replace
 
 from ...errors import BackendError
+from ...image.folders import has_default
 from ...spec import Spec
 from ...tasks import Tasks, in_thread
 from .. import policy
@@ -41,20 +43,30 @@ class OciBackend:
         self._removals = Tasks()  # `close` waits for these
 
     async def open(self, spec: Spec) -> Engine:
+        engine = await self.inspect(spec)
+        self.check_restrictions()
+        self._root = root = await self._provide_root()
+        facts = {**engine.facts, "apparmor": await self._choose_apparmor(), "image": root.name}
+        return replace(engine, facts=facts, image_id=root.id)
+
+    async def inspect(self, spec: Spec) -> Engine:
         self._spec, self._pid = spec, os.getpid()
         self._host = host = await in_daemon_thread(lambda: Host.detect(spec.runtime))
-        policy.refuse_without(host.lacks, spec, _WHO, host.lacks)
-        self._root = await self._provide_root()
         runtime = host.runtime
         facts = {
             "engine": f"embedded, {runtime.kind} {runtime.version}",
             "cgroup": host.cgroups.version,
-            "apparmor": await self._choose_apparmor(),
             "user namespace": "rootless" if host.id_mappings else "none",
             "runtime": f"{runtime.kind} (gVisor)" if runtime.gvisor else runtime.kind,
-            "image": self._root.name,
         }
-        return Engine("oci", host.memory, host.cpus, False, facts, self._root.id, runtime.gvisor)
+        return Engine("oci", host.memory, host.cpus, False, facts, gvisor=runtime.gvisor)
+
+    def check_restrictions(self) -> None:
+        policy.refuse_without(self._host.lacks, self._spec, _WHO, self._host.lacks)
+
+    async def has_image(self) -> bool:
+        # A named one is never pulled, so its lack is `open`'s error.
+        return self._spec.image is not None or await in_thread(has_default)
 
     async def start(self, *, full_share: bool = False, spec: Spec | None = None) -> Sandbox:
         if os.getpid() != self._pid:
