@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+import kernelpool
+
 ROOT = Path(__file__).parents[1]
 
 # Rows, and mean body mass in grams, of the published data set.
@@ -122,6 +124,12 @@ def test_every_extra_has_releases_for_the_oldest_python(dist, tmp_path):
     assert any(need.startswith("mcp") for need in needs)
     options = ("--no-deps", "--only-binary=:all:", f"--python-version={oldest}")
     call(sys.executable, "-m", "pip", "download", *options, *needs, cwd=tmp_path)
+
+
+def test_the_package_the_command_and_the_wheel_have_one_version(dist, command):
+    [wheel] = dist.glob("*.whl")
+    assert wheel.name.split("-")[1] == kernelpool.__version__
+    assert call(command, "--version") == f"kernelpool {kernelpool.__version__}\n"
 
 
 @pytest.mark.parametrize("name", ["serve", "mcp"])

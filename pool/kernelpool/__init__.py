@@ -43,3 +43,5 @@ __all__ = [
     "connect",
     "connect_async",
 ]
+
+__version__ = "0.1.0"  # as in pyproject.toml

@@ -77,6 +77,7 @@ def _class_facts(name, kind):
 
 
 def _python():
+    yield f"__version__: {type(kernelpool.__version__).__name__}"
     for name, value in {n: getattr(kernelpool, n) for n in kernelpool.__all__}.items():
         yield f"{name}: exported"
         yield from (_class_facts if inspect.isclass(value) else callable_facts)(name, value)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+
+from ..errors import BackendError
 from .base import Backend, Ending, Engine, Sandbox
 
 __all__ = ["Backend", "Ending", "Engine", "Sandbox", "create_backend"]
@@ -9,6 +12,12 @@ __all__ = ["Backend", "Ending", "Engine", "Sandbox", "create_backend"]
 
 def create_backend(name: str) -> Backend:
     """A backend that is not yet open. Nothing is asked of its engine here."""
+    if sys.platform == "win32":
+        raise BackendError(
+            "A pool cannot run on Windows itself. Install and run kernelpool inside WSL 2 "
+            "(`wsl --install`). A Windows program can then reach `kernelpool serve` there with "
+            "kernelpool.connect()."
+        )
     if name in ("auto", "podman"):
         from .choice import FoundBackend
 

@@ -14,6 +14,7 @@ COMMANDS: list[tuple[str, str]] = [
     ("shell", "shell:shell"),
     ("kernelspec", "kernelspec:app"),
     ("image", "image:app"),
+    ("doctor", "doctor:doctor"),
     ("verify", "verify:verify"),
     ("apparmor", "apparmor:apparmor"),
     ("serve", "serve:serve"),
