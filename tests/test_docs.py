@@ -1,11 +1,17 @@
-"""The code on these pages runs as it stands, and every link between the pages leads somewhere."""
+"""The manual's code runs as it stands, and its site has the whole API and a search that works."""
 
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import kernelpool
+from support.needs import need_program
 
 ROOT = Path(__file__).parent.parent
 
@@ -25,8 +31,17 @@ def test_readme_prints_what_it_says(tmp_path):
     assert printed.splitlines()[-1] == " ".join(promised)
 
 
-def test_api_page_runs(tmp_path):
-    assert re.search(r"north +8", run_blocks("docs/reference/api.md", tmp_path))
+def test_quickstart_runs(tmp_path):
+    printed = run_blocks("docs/quickstart.md", tmp_path)
+
+    assert re.fullmatch(r"42\n.*north +8.*\ntimeout lost kept\nTimeout.*\nhello\n", printed, re.S)
+    assert (tmp_path / "totals.png").read_bytes().startswith(b"\x89PNG")
+    assert "north,8" in (tmp_path / "totals.csv").read_text()
+
+
+def test_agent_page_runs(tmp_path):
+    printed = run_blocks("docs/guides/agent.md", tmp_path)
+    assert printed == "7\n"
 
 
 def test_structured_page_runs(tmp_path):
@@ -65,9 +80,57 @@ def test_checkpoints_page_runs(tmp_path):
     assert (tmp_path / "chat.checkpoint").exists()
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda p: p.name
-)
-def test_links_lead_somewhere(page):
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda p: p.name)
+def test_links_from_outside_the_site_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return folder
+
+
+def test_api_page_has_every_public_name_with_its_docstring(site):
+    page = (site / "reference/api/index.html").read_text()
+    named = re.findall(r'id="kernelpool\.(\w+)"|<code>(Async\w+)</code>', page)
+
+    assert {name for name in kernelpool.__all__ if name[0] != "_"} <= set(map("".join, named))
+    assert "Run a cell, after the ones before it." in page  # only AsyncSession.run has it in source
+    assert "Args:" not in page
+
+
+def test_search_finds_the_page_for_what_people_look_for(site):
+    chromium = need_program("chromium", "chromium-browser")
+    wanted = {
+        "authentication": "guides/authentication/",
+        "environment variable": "reference/settings/",
+        "troubleshooting": "guides/troubleshooting/",
+        "upload": "guides/files/",
+        "idle_timeout": "reference/settings/",
+    }
+    urls = []
+
+    def serve(route):
+        urls.append(route.request.url)
+        path = site / urlsplit(route.request.url).path.lstrip("/")
+        route.fulfill(path=path / "index.html" if path.is_dir() else path)
+
+    def search():
+        with sync_playwright() as playwright:
+            quiet = ["--host-resolver-rules=MAP * ~NOTFOUND"]
+            page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
+            page.context.route("**", serve)
+            for words, path in wanted.items():
+                page.goto("http://manual.test/")
+                expect(page.get_by_text("Type to start searching")).to_be_attached(timeout=120_000)
+                page.get_by_role("textbox", name="Search").press_sequentially(words)
+                first = page.locator(f'.md-search-result__item:nth-child(-n+3) a[href*="{path}"]')
+                expect(first.first).to_be_visible(timeout=60_000)
+
+    with ThreadPoolExecutor() as thread:  # Playwright leaves a running loop on its own
+        thread.submit(search).result()
+    assert {urlsplit(url).hostname for url in urls} == {"manual.test"}

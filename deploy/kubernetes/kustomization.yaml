@@ -11,7 +11,7 @@ images:
 configMapGenerator:
   - name: kernelpool
     namespace: kernelpool
-    literals: # any setting of docs/reference/cli.md
+    literals: # any setting of docs/reference/settings.md
       - KERNELPOOL_IMAGE=registry.example.com/kernelpool:1
       - KERNELPOOL_BACKEND=kubernetes
       - KERNELPOOL_NAMESPACE=kernelpool-sandboxes

@@ -22,7 +22,13 @@ _MOST = 200  # traces or views that are looked at
 
 @dataclass(frozen=True)
 class Chart:
-    """A chart that a cell displayed. `kind` is plotly, vega-lite, vega or matplotlib."""
+    """A chart that a cell displayed.
+
+    Attributes:
+        kind: `"plotly"`, `"vega-lite"`, `"vega"` or `"matplotlib"`.
+        title: Its title, or `None`.
+        spec: The chart as JSON, in the shape of its kind.
+    """
 
     kind: str
     title: str | None

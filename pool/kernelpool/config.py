@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
+from inspect import getdoc
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from .allowlist import Allowlist
@@ -195,7 +196,7 @@ class Settings:
 
 def with_arguments(cls: type[_T]) -> type[_T]:
     """Adds each setting to the docstring of a pool's class, with its default and meaning."""
-    cls.__doc__ = f"{cls.__doc__}\n\nAll arguments are keywords, and times are in seconds.\n"
+    cls.__doc__ = f"{getdoc(cls)}\n\nAll arguments are keywords, and times are in seconds.\n"
     for each in fields(Settings):
         default = f"{each.type}()" if each.default is MISSING else repr(each.default)
         cls.__doc__ += f"\n{each.name}={default}: {each.metadata['help']}"

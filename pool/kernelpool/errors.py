@@ -17,7 +17,19 @@ class KernelPoolError(Exception):
 
 
 class PoolBusy(KernelPoolError):
-    """No session came free in time, or the queue is full. `limit` says what was in the way."""
+    """No slot came free in time, no sandbox started in time, or the queue is full.
+
+    Where a service has several tenants, the counts are the caller's own.
+
+    Attributes:
+        limit (str): What was in the way: `"tenant"` (the tenant's `max_sessions`), `"pool"` (the
+            pool's), `"memory"` (`max_memory`), `"queue"` (`max_waiting`) or `"start"`
+            (`start_timeout`).
+        leased (int): Sessions that are awake.
+        max_sessions (int): The most that there may be.
+        waiting (int): Callers in the queue.
+        last_failure (str | None): Why a sandbox last failed to start, if one did.
+    """
 
     def __init__(
         self,
@@ -37,7 +49,12 @@ class PoolBusy(KernelPoolError):
 
 
 class Closed(KernelPoolError):
-    """The session or the pool has ended; `reason` says why."""
+    """The session or the pool has ended.
+
+    Attributes:
+        reason (str): `"closed"`, `"idle"`, `"lifetime"`, `"pool_closed"` or `"forked"`. With a
+            store, also `"expired"`, or `"superseded"` by a later session of the key.
+    """
 
     def __init__(self, message: str, reason: str = "closed") -> None:
         super().__init__(message)
@@ -45,7 +62,11 @@ class Closed(KernelPoolError):
 
 
 class BackendError(KernelPoolError):
-    """The engine is out of reach, or cannot start a sandbox. The message names the fix."""
+    """The engine, the store or the service is out of reach, or a sandbox cannot start.
+
+    The message names the fix. While starts fail, callers get this error at once, and the pool
+    keeps trying.
+    """
 
 
 class StoreError(BackendError):
@@ -59,7 +80,7 @@ class KeyInUse(BackendError):
 
 
 class LimitExceeded(KernelPoolError):
-    """A request is over one of the limits in docs/reference/limits.md. Nothing was changed."""
+    """A request is over a limit, which the message names. Nothing was changed."""
 
 
 class NoSuchJob(KernelPoolError, LookupError):

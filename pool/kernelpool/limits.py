@@ -72,9 +72,24 @@ def _size(name: str, value: int | str, least: int, most: int) -> int:
 
 @dataclass(frozen=True, init=False)
 class Limits:
-    """What one sandbox may use. Sizes are given as bytes or text, and read back as bytes.
+    """What one sandbox may use.
 
-    With `disk`, /workspace is on disk and outside `memory`, and `workspace` reads back as its size.
+    A size is a number of bytes, or text such as `"512m"`, `"512 MB"` or `"1.5GiB"`. Units are
+    binary, as in Docker. Sizes read back as bytes.
+
+    Args:
+        memory: With no swap. Files in `/tmp` count, and those in `/workspace` unless `disk` is set.
+        cpus: CPU time, in cores. It also sets the default sizes of process and thread pools.
+        pids: Processes and threads.
+        open_files: Open files of each process.
+        workspace: The size of `/workspace` in memory. The default is a quarter of `memory`.
+        tmp: The size of `/tmp`. The default is an eighth of `memory`. With `workspace`, it must fit
+            in three quarters of `memory`.
+        output: A cell's text. Past this, the head and the tail are kept.
+        rich_output: A cell's images, HTML and JSON. Past this, whole items are dropped.
+        egress: A sandbox's traffic with the pool's `allow_hosts`.
+        disk: Puts `/workspace` on disk, outside `memory`, with this size. `workspace` then reads
+            back as the same size.
     """
 
     memory: int

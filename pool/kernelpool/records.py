@@ -11,7 +11,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class FileInfo:
-    """A file or a folder, by its path from /workspace."""
+    """A file or a folder in the workspace.
+
+    Attributes:
+        path: Relative to `/workspace`.
+        size: In bytes, and 0 for a folder.
+        is_dir: Whether it is a folder.
+    """
 
     path: str
     size: int
@@ -20,7 +26,13 @@ class FileInfo:
 
 @dataclass(frozen=True)
 class Variable:
-    """A name that a cell has bound, with its type's name and a short summary of its value."""
+    """A variable in a session's main kernel.
+
+    Attributes:
+        name: Its name.
+        type: The name of its value's type.
+        summary: A short description of its value.
+    """
 
     name: str
     type: str
@@ -29,7 +41,12 @@ class Variable:
 
 @dataclass(frozen=True)
 class Usage:
-    """What the whole sandbox used while a cell ran. The memory is in bytes."""
+    """What the whole sandbox used while a cell ran, child processes included.
+
+    Attributes:
+        cpu_seconds: The CPU time.
+        peak_memory: The most bytes that counted against the memory limit.
+    """
 
     cpu_seconds: float = 0.0
     peak_memory: int = 0
@@ -37,13 +54,22 @@ class Usage:
 
 @dataclass(frozen=True)
 class ProfileStats:
-    """One profile's part of the pool's counts."""
+    """One profile's part of the pool's counts.
+
+    Attributes:
+        warm: Sandboxes that are ready.
+        starting: Sandboxes that are starting.
+        leased: Sessions that are awake.
+        waiting: Callers who wait for a slot or a sandbox.
+        memory_limit: The limit of each sandbox, in bytes.
+        snapshot: `"on"`, or `"off: "` and the reason.
+    """
 
     warm: int
     starting: int
     leased: int
     waiting: int
-    memory_limit: int  # of each sandbox, in bytes
+    memory_limit: int
     snapshot: str
 
 
@@ -58,23 +84,42 @@ class ContextInfo:
 
 @dataclass(frozen=True)
 class Stats:
-    """The pool at one moment. The totals count from when it opened."""
+    """The pool at one moment. The totals count from when it opened.
+
+    Attributes:
+        backend: The backend in use, such as `"docker"`.
+        warm: Sandboxes that are ready.
+        starting: Sandboxes that are starting.
+        leased: Sessions that are awake.
+        waiting: Callers who wait for a slot or a sandbox.
+        max_sessions: The number of slots.
+        leases: The total of leases.
+        cells: The total of cells.
+        started: The total of sandboxes started.
+        destroyed: The total of sandboxes destroyed.
+        ends: The destroyed sandboxes, by reason.
+        start_failures: The total of starts that failed.
+        last_failure: The cause of the latest of them, or `None`.
+        snapshot: For the default profile, `"on"`, or `"off: "` and the reason.
+        max_memory: The bytes that all leases' memory limits may add up to.
+        profiles: The counts of each profile, by name.
+    """
 
     backend: str
-    warm: int  # sandboxes that are ready
+    warm: int
     starting: int
     leased: int
-    waiting: int  # callers in the queue for a session
+    waiting: int
     max_sessions: int
     leases: int
     cells: int
     started: int
     destroyed: int
-    ends: dict[str, int]  # destroyed sandboxes, by reason
+    ends: dict[str, int]
     start_failures: int
     last_failure: str | None
-    snapshot: str = "off"  # "on", or "off: " and the reason; of the default profile
-    max_memory: int = 0  # the bytes that all leases' memory limits may add up to
+    snapshot: str = "off"
+    max_memory: int = 0
     profiles: dict[str, ProfileStats] = field(default_factory=dict)
 
 

@@ -22,7 +22,13 @@ Output = dict[str, Any]
 
 @dataclass(frozen=True)
 class CellError:
-    """The exception that ended a cell: its class's name, its message, and its traceback."""
+    """The exception that ended a cell.
+
+    Attributes:
+        name: The name of its class.
+        value: Its message.
+        traceback: The whole traceback, as text.
+    """
 
     name: str
     value: str
@@ -31,7 +37,12 @@ class CellError:
 
 @dataclass(frozen=True)
 class Image:
-    """A picture that a cell displayed."""
+    """A picture that a cell displayed.
+
+    Attributes:
+        mime: Its type, such as `image/png`.
+        data: Its bytes.
+    """
 
     mime: str
     data: bytes = field(repr=False)
@@ -43,7 +54,16 @@ class Image:
 
 @dataclass(frozen=True)
 class Table:
-    """The start of a data frame that a cell displayed. The counts are of the whole frame."""
+    """The start of a data frame that a cell displayed.
+
+    Attributes:
+        columns: The first 200 names. A pandas index comes first, unless it is of integers and has
+            no name. A missing name is `""`, and levels are joined with ` / `.
+        types: The library's own name for each column's type, such as `int64` or `String`.
+        rows: The first 100, or fewer if they pass 1 MiB as JSON.
+        row_count: The number of rows in the whole frame.
+        column_count: The number of columns in the whole frame.
+    """
 
     columns: list[str]
     types: list[str]
@@ -54,13 +74,29 @@ class Table:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """A cell's outcome. `to_text()` is what a model should read.
+    """The outcome of a cell or a command. `to_text()` is what a model should read.
 
-    `status` is "ok", "error", "timeout", "oom", "crashed" or "interrupted". `state` and `workspace`
-    say whether earlier variables and files were "kept", "restored" or "lost", and `notice` explains
-    anything that went wrong. `value` is the last expression as text, `files` are those that the
-    cell wrote, and `outputs` is all its output in nbformat's shapes. `new_session` is true on the
-    first result of a session that began empty. `usage` is the cell's CPU time and peak memory.
+    Attributes:
+        status: `"ok"`, `"error"`, `"timeout"`, `"oom"`, `"crashed"` or `"interrupted"`.
+        exit_code: For a cell, in that order: 0, 1, 124, 137, 128 + the signal (never 0), and 130.
+            `sys.exit(n)` gives n.
+        state: What became of earlier cells' variables: `"kept"`, `"restored"` from a checkpoint,
+            or `"lost"`.
+        workspace: The same for the files. If only some were lost, the notice names them.
+        stdout: What was printed, by child processes too, up to any timeout or crash.
+        stderr: The same for standard error.
+        value: The last expression as text, or `None`.
+        error: The exception that ended the cell, or `None`.
+        images: The plots and other pictures that it displayed.
+        tables: With `structured=True`, the data frames that it displayed.
+        charts: With `structured=True`, the charts that it displayed.
+        outputs: All output in order, in nbformat's shapes.
+        files: The files that it created or changed.
+        seconds: The time that it took.
+        truncated: Whether a limit on output cut anything.
+        notice: What went wrong and what to do about it, in words for a model; or `None`.
+        new_session: True on the first result of a session that began empty.
+        usage: Its CPU time and peak memory.
     """
 
     status: Status
@@ -88,7 +124,7 @@ class Result:
         return self.status == "ok"
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, as strict JSON. An image's data is in base64."""
+        """Return every field, as strict JSON. An image's data is in base64."""
         return vars(self) | {
             "ok": self.ok,
             "error": asdict(self.error) if self.error else None,
@@ -104,7 +140,7 @@ class Result:
         }
 
     def to_text(self, max_chars: int = 8000) -> str:
-        """The result for a model to read, shortened in the middle.
+        """Return the result as text for a model, shortened in the middle to `max_chars`.
 
         The notice and the error's name and message stay even if `max_chars` has no room for them.
         """

@@ -43,13 +43,13 @@ def test_every_argument_of_pool_and_limits_is_a_setting_and_is_documented():
     names = {setting.name for setting in POOL_SETTINGS}
     arguments = {*inspect.signature(Settings).parameters, *inspect.signature(Limits).parameters}
     assert names == arguments - {"limits"}
-    manual = Path(__file__).parents[2].joinpath("docs/reference/cli.md").read_text()
+    manual = Path(__file__).parents[2].joinpath("docs/reference/settings.md").read_text()
     assert names - set(re.findall(r"`(\w+)`", manual)) == set()
 
 
 def test_the_help_text_gives_every_argument_with_its_default_and_meaning():
-    lines = Pool.__doc__.splitlines()[4:]
-    assert lines == AsyncPool.__doc__.splitlines()[4:]
+    lines = Pool.__doc__.rpartition("\n\n")[2].splitlines()
+    assert lines == AsyncPool.__doc__.rpartition("\n\n")[2].splitlines()
     assert [line.partition("=")[0] for line in lines] == [*inspect.signature(Settings).parameters]
     assert "warm=2: Sandboxes kept ready." in lines
     assert "limits=Limits(): What one sandbox may use." in lines

@@ -22,7 +22,7 @@ class ContextBase:
 
     @property
     def id(self) -> str:
-        """What names it in the service's routes, and in notices."""
+        """Its id in the service's routes, and in notices."""
         return self._info.id
 
     @property

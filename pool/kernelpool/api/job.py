@@ -10,8 +10,10 @@ from .protocols import JobCore
 
 
 class AsyncJob:
-    """A cell that belongs to its session, and goes on whatever becomes of the program that
-    submitted it. Get one from `submit`, and later from `session.job(id)`."""
+    """A cell that belongs to its session, so it goes on if the program that submitted it ends.
+
+    Get one from `session.submit`, and later from `session.job(id)`.
+    """
 
     def __init__(self, core: JobCore) -> None:
         self._core = core
@@ -21,17 +23,17 @@ class AsyncJob:
 
     @property
     def id(self) -> str:
-        """What `session.job` finds it by."""
+        """The id that `session.job` takes."""
         return self._core.id
 
     async def done(self) -> bool:
-        """Whether it has its result."""
+        """Return whether it has finished, without waiting."""
         return await self._core.wait(0) is not None
 
     async def outputs(self, since: int = 0, *, follow: bool = True) -> AsyncIterator[Output]:
-        """Each output as it comes, until the job ends; without `follow`, those so far.
+        """Yield each output as it comes, until the job ends. With `follow=False`, those so far.
 
-        `since` is how many to pass over: to resume, give the number that you have had.
+        To resume after a break, give as `since` the number of outputs that you already have.
         """
         offset, done = whole_number("since", since, 0), False
         while not done:
@@ -41,8 +43,10 @@ class AsyncJob:
                 yield output
 
     async def result(self, timeout: float | None = None) -> Result:
-        """Wait for its Result. After `timeout` seconds this raises TimeoutError, and the job goes
-        on, as it does if this call is cancelled."""
+        """Wait for the result. After `timeout` seconds, raise `TimeoutError`.
+
+        The job goes on after that error, and also if this call is cancelled.
+        """
         seconds = None if timeout is None else real_number("timeout", timeout, 0)
         if result := await self._core.wait(seconds):
             return result

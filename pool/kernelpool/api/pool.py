@@ -78,15 +78,25 @@ class AsyncPoolBase:
         env: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> Lease:
-        """A session: the key's own if it has one, else a new one, after a wait if the pool is full.
+        """Return the key's session, or start a new one. If the pool is full, wait for a slot.
 
-        Leaving `async with` ends a lease that has no key. One with a key lasts until it is closed
-        or expires. `restore` starts the new session from a checkpoint. `tools` are functions
-        of the host that its cells may call; they replace any that the session had.
+        Leaving `async with` ends a lease that has no key. A lease with a key lasts until it is
+        closed or expires, so it is safe to lease the key on every turn. When an expired key comes
+        back, its first result says that the earlier state is gone.
 
-        `profile` names one of the pool's profiles. `env` adds environment variables to this lease's
-        sandboxes, and `metadata` is text of your own that is kept with it. All three hold for the
-        whole lease: asking a key's session for other ones is a ValueError.
+        Args:
+            key: Your name for the conversation: 1 to 256 printable characters. Callers who race
+                for one key get the same session.
+            restore: A checkpoint to start the new session from.
+            tools: Functions of the host that cells may call. They replace any earlier ones.
+            profile: The name of one of the pool's profiles.
+            env: Further environment variables for this lease's sandboxes.
+            metadata: Text of your own to keep with the lease. It never enters the sandbox.
+
+        Raises:
+            PoolBusy: No slot came free, or no sandbox started, in time.
+            ValueError: The key already has a session, and `restore` was given or `profile`, `env`
+                or `metadata` differs. The session is untouched.
         """
         key = None if key is None else check_key(key)
         toolbox = None if tools is None else Toolbox(tools)
@@ -102,14 +112,14 @@ class AsyncPoolBase:
         return self._wrap(await self._core.lease(key, restore, toolbox, arguments))
 
     async def get(self, key: str) -> AsyncSession | None:
-        """The key's session, if it has one, awake or asleep. This never creates one."""
+        """Return the key's session, awake or asleep, or `None`. This never creates one."""
         core = await self._core.get(check_key(key))
         return self._wrap(core) if core else None
 
     async def sessions(self, *, asleep: bool = False) -> list[AsyncSession]:
-        """The sessions that are awake; with `asleep`, also those in the store, which stay there.
+        """List the sessions that are awake. `asleep` adds those in the store, and wakes none.
 
-        Over HTTP, those of this token.
+        Over HTTP, these are the sessions of the caller's tenant.
         """
         return [self._wrap(core) for core in await self._core.sessions(asleep)]
 
@@ -129,24 +139,29 @@ class AsyncPoolBase:
         return await relay(lambda sink: Running.of(self._core.run(cell, sink)), on_output)
 
     async def describe(self, *, profile: str | None = None) -> str:
-        """The sandboxes, for a tool's description: limits, packages, what lasts, no network."""
+        """Describe a sandbox for a model: its limits, its packages and what lasts between cells."""
         return await self._core.describe(profile)
 
     async def stats(self) -> Stats:
-        """The pool's counts at this moment."""
+        """Return the pool's counts at this moment."""
         return await self._core.stats()
 
     async def close(self) -> None:
         """End every lease, and wait until every sandbox is gone. A store keeps those with a key.
 
-        Over HTTP, hang up: this client's leases with no key end, and keyed ones stay.
+        Over HTTP this only disconnects: the client's leases with no key end, and keyed ones stay.
         """
         await self._core.close()
 
 
 @with_arguments
 class AsyncPool(AsyncPoolBase):
-    """A pool of warm sandboxes, for asyncio. It opens on entry or on first use."""
+    """A pool of warm sandboxes, for asyncio. It has the methods of `Pool`, as coroutines.
+
+    It opens on entry or on first use, and `lease()` works with `await` and with `async with`. It
+    belongs to the event loop that opened it: from a second `asyncio.run()`, its calls and those
+    of its sessions raise `RuntimeError`.
+    """
 
     _core: LocalPool
 

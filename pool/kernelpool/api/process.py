@@ -20,7 +20,7 @@ class ProcessBase:
 
     @property
     def id(self) -> str:
-        """What names it in the service's routes."""
+        """Its id in the service's routes."""
         return self._core.id
 
     @property
@@ -41,7 +41,13 @@ class AsyncProcess(ProcessBase):
     """
 
     async def write(self, data: bytes | str) -> None:
-        """Send this to its standard input. BrokenPipeError means that nothing reads it any more."""
+        """Send data to its standard input.
+
+        Raises:
+            BrokenPipeError: Nothing reads the input any more.
+            TimeoutError: It read nothing for the pool's `timeout`. Up to 512 KiB of the data may
+                still reach it.
+        """
         await self._core.write(check_input("data", data))
 
     async def close_stdin(self) -> None:
@@ -49,7 +55,11 @@ class AsyncProcess(ProcessBase):
         await self._core.close_stdin()
 
     async def outputs(self) -> AsyncIterator[Output]:
-        """What it has printed and goes on to print, as nbformat's streams, until it ends."""
+        """Yield what it has printed and goes on to print, as nbformat's streams, until it ends.
+
+        Any number of readers may do so, at up to 16 MiB a second. The latest `limits.output` is
+        kept, and at least 1 MiB. A reader who falls further behind is told how much was cut.
+        """
         offset, more = 0, True
         while more:
             outputs, offset, more = await self._core.read(offset)
@@ -57,12 +67,12 @@ class AsyncProcess(ProcessBase):
                 yield output
 
     async def wait(self, timeout: float | None = None) -> Result:
-        """Its Result. After `timeout` seconds this raises TimeoutError, and the command goes on."""
+        """Wait for the result. After `timeout` seconds, raise `TimeoutError` and let it run."""
         seconds = None if timeout is None else real_number("timeout", timeout, 0)
         if not (result := await self._core.wait(seconds)):
             raise TimeoutError(errno.ETIMEDOUT, f"The command still runs after {seconds:g} s")
         return result
 
     async def kill(self, signal: int = SIGKILL) -> None:
-        """End it and all its descendants. Another signal than 9 goes to its process group."""
+        """Kill it and all its descendants, and wait. Any other signal goes to its process group."""
         await self._core.kill(check_signal(signal))

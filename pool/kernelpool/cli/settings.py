@@ -15,7 +15,7 @@ each passes over the settings that it lacks. A command with sandboxes but no `pr
 `--profile`, whose settings then stand in for the file's top level.
 
 A new argument of Pool is one field of config.Settings, and a new limit one line in POOL_SETTINGS.
-Each needs a row in docs/reference/cli.md.
+Each needs a row in docs/reference/settings.md.
 """
 
 from __future__ import annotations

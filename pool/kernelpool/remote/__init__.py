@@ -18,10 +18,16 @@ if TYPE_CHECKING:
 def connect(
     url: str | None = None, *, token: str | None = None, ca: HostPath | None = None
 ) -> RemotePool:
-    """A service's pool, with the `lease`, `get`, `sessions`, `run` and Session of a local one.
+    """Connect to `kernelpool serve`. This needs the `server` extra.
 
-    `ca` is a PEM file of the certificates to trust, in place of the usual ones. The arguments
-    default to KERNELPOOL_URL, KERNELPOOL_TOKEN and KERNELPOOL_CA.
+    The pool that it returns has the methods of `Pool` except `wait`, and gives the same sessions,
+    results and errors.
+
+    Args:
+        url: The service's address. The default is `KERNELPOOL_URL`.
+        token: The default is `KERNELPOOL_TOKEN`.
+        ca: A PEM file of the certificates to trust, in place of the usual ones. The default is
+            `KERNELPOOL_CA`.
     """
     _check_extra()
     from .client import RemotePool

@@ -11,8 +11,10 @@ from .portal import Portal, documented_as
 
 @documented_as(AsyncJob)
 class Job:
-    """A cell that belongs to its session, and goes on whatever becomes of the program that
-    submitted it. Get one from `submit`, and later from `session.job(id)`."""
+    """A cell that belongs to its session, so it goes on if the program that submitted it ends.
+
+    Get one from `session.submit`, and later from `session.job(id)`.
+    """
 
     def __init__(self, core: AsyncJob, portal: Portal, owner: object) -> None:
         self._core = core

@@ -15,7 +15,11 @@ from .portal import documented_as
 @with_arguments
 @documented_as(AsyncPool)
 class Pool(PoolBase):
-    """A pool of warm sandboxes. It opens as it is made, and is thread-safe."""
+    """A pool of warm sandboxes. It is thread-safe, and works inside a running event loop.
+
+    It opens as it is made and waits for its first sandbox, so a bad set-up fails at once. It
+    belongs to the process that opened it: in a forked child, its calls raise `Closed`.
+    """
 
     _core: LocalPool
 

@@ -31,7 +31,11 @@ _FileInfos = list[FileInfo]  # `list` means the method inside the class
 
 @documented_as(AsyncFiles)
 class Files:
-    """The session's /workspace. Paths are relative to it. No call waits for a running cell."""
+    """A session's `/workspace`, as `session.files`. Paths are relative to that folder.
+
+    A file appears whole or not at all, and no call waits for a running cell. Failures raise the
+    built-in subclasses of `OSError`, or `LimitExceeded` for more than the workspace can hold.
+    """
 
     def __init__(self, core: AsyncFiles, portal: Portal, owner: object) -> None:
         self._core = core
@@ -59,9 +63,9 @@ class Files:
 
 @documented_as(AsyncSession)
 class Session(SessionBase):
-    """One conversation's kernel and files. Get one from `Pool.lease`.
+    """One conversation's variables and files. Get one from `Pool.lease`.
 
-    Leaving `with` closes a session that has no key. Any call after the end raises Closed.
+    Leaving `with` closes a session that has no key. Any call after the end raises `Closed`.
     """
 
     def __init__(
@@ -91,13 +95,6 @@ class Session(SessionBase):
         structured: bool = False,
         language: str | None = None,
     ) -> Result:
-        """Run a cell, after the ones before it. A cell that fails gives a Result too.
-
-        `timeout` is in seconds, and replaces the pool's. `on_output` gets each output as it comes,
-        on this thread. Ctrl-C interrupts the cell. With `structured`, the result has the displayed
-        tables and charts as data. With a `language`, such as "bash", it runs in that language's
-        kernel, which is started on first use.
-        """
         cell = CellArguments(code, timeout, structured, language)
         return self._portal.relay(lambda sink: self._core.start(cell, sink), on_output)
 

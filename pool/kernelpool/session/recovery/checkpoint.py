@@ -1,4 +1,4 @@
-"""A conversation's state as a value, and its file. docs/guides/checkpoints.md has the format."""
+"""A conversation's state as a value, and its file. See docs/reference/checkpoint-format.md."""
 
 from __future__ import annotations
 

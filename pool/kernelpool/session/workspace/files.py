@@ -69,7 +69,11 @@ async def read_into(
 
 
 class AsyncFiles:
-    """A session's /workspace. Paths are relative to it. No call waits for a running cell."""
+    """A session's `/workspace`, as `session.files`. Paths are relative to that folder.
+
+    A file appears whole or not at all, and no call waits for a running cell. Failures raise the
+    built-in subclasses of `OSError`, or `LimitExceeded` for more than the workspace can hold.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
@@ -89,11 +93,14 @@ class AsyncFiles:
         await self._workspace.transfer(lambda transfer: transfer.store([(entry, chunks())]))
 
     async def read(self, path: HostPath) -> bytes:
-        """A file's bytes. A missing one raises FileNotFoundError."""
+        """Return a file's bytes. A missing file raises `FileNotFoundError`."""
         return await self._workspace.read(workspace_path(path))
 
     async def upload(self, source: HostPath, path: HostPath | None = None) -> None:
-        """Copy a file or a folder from the host, to `path` or under its own name."""
+        """Stream a file or a folder from the host, to `path` or under its own name.
+
+        A link inside a folder is refused.
+        """
         origin = Path(source).expanduser()
         name = Path(os.path.abspath(origin)).name
         target = workspace_path(name if path is None else path)
@@ -107,10 +114,12 @@ class AsyncFiles:
         )
 
     async def download(self, path: HostPath, destination: HostPath | None = None) -> Path:
-        """Copy a file or a folder to the host, and return where it is. Links are left out.
+        """Stream a file or a folder to the host, and return where it is.
 
-        A folder's contents go into `destination`. So does a file, if that is an existing folder,
-        and a folder that is named like a file, such as `data.parquet`.
+        If `destination` is an existing folder, a file keeps its name there, and so does a folder
+        that is named like a file, such as `data.parquet`. Any other folder's contents go straight
+        into `destination`, where they replace files of the same name. Cells chose those names, so
+        give them a folder of their own. Links are left out, and nothing arrives executable.
         """
         name = workspace_path(path)
         if destination is None and not name:
@@ -146,7 +155,7 @@ class AsyncFiles:
         return await self._workspace.transfer(work)
 
     async def list(self, path: HostPath = ".", *, recursive: bool = True) -> _FileInfos:
-        """The files under a folder, by path. With `recursive=False`: its own files and folders."""
+        """List the files under a folder. With `recursive=False`, its own files and folders."""
         name = workspace_path(path)
         entries, _ = await self._workspace.transfer(
             lambda transfer: transfer.list(name, deep=recursive)
