@@ -27,7 +27,7 @@ test-unit: .venv/.dev  ## Run the tests that need no engine and no root
 	  -p asyncio -p timeout -p support.unit_only \
 	  --ignore tests/protocols --ignore tests/recipes --ignore tests/server/test_schema.py
 
-test-builds: test-tools  ## Test the Compose file, a custom image, a push and each Python
+test-builds: test-tools  ## Test a custom image, a push and each Python
 	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: .venv/.dev  ## Check style, types and the direction of imports
@@ -35,6 +35,15 @@ lint: .venv/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+.PHONY: docs pins
+docs: .venv/.dev  ## Build the manual into site/
+	$(BIN)/mkdocs build --strict
+
+pins:  ## Pin the development dependencies, with uv; OPTIONS=--upgrade moves them
+	echo '.[all,inspect]' | uv pip compile - --group dev --universal --python-version 3.10 \
+	  --no-emit-package kernelpool --no-annotate --custom-compile-command "make pins" \
+	  --quiet -o constraints.txt $(OPTIONS)
 
 bench: .venv-bench/.made  ## Run the benchmarks
 	.venv-bench/bin/python -m benchmarks $(PARTS)
@@ -94,6 +103,6 @@ test-tools: .venv/.dev
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e .
 	@touch $@
 
-.venv/.dev: pyproject.toml .venv/.made
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e . --group dev
+.venv/.dev: pyproject.toml constraints.txt .venv/.made
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e . --group dev -c constraints.txt
 	@touch $@ .venv/.package

@@ -14,8 +14,14 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import kernelpool
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 ROOT = Path(__file__).parents[1]
 
@@ -130,6 +136,18 @@ def test_the_package_the_command_and_the_wheel_have_one_version(dist, command):
     [wheel] = dist.glob("*.whl")
     assert wheel.name.split("-")[1] == kernelpool.__version__
     assert call(command, "--version") == f"kernelpool {kernelpool.__version__}\n"
+
+
+def test_every_dependency_of_the_tests_is_pinned_and_no_pin_names_a_host():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    lists = project["project"]["optional-dependencies"] | project["dependency-groups"]
+    lists["bench"] = []  # it has an environment of its own, with the image's pins
+    needs = sum(lists.values(), project["project"]["dependencies"])
+    names = {canonicalize_name(Requirement(need).name) for need in needs if isinstance(need, str)}
+    pins = (ROOT / "constraints.txt").read_text()
+
+    assert names - set(re.findall(r"^(\S+)==", pins, re.M)) == {"kernelpool"}, "run `make pins`"
+    assert "://" not in pins
 
 
 @pytest.mark.parametrize("name", ["serve", "mcp"])
