@@ -89,7 +89,6 @@ def compose(checkout, base):
     run("down", "--volumes", "--rmi=local")
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_service_runs_cells_beside_itself_and_keeps_sessions_across_a_restart(compose):
     def wait_for_start(number):
