@@ -12,9 +12,8 @@ from pathlib import Path
 from platform import python_version
 from typing import TYPE_CHECKING
 
-from .. import cache
+from .. import cache, platforms
 from ..errors import BackendError
-from .. import platforms
 from . import engine, hostbase, recipe
 
 if TYPE_CHECKING:

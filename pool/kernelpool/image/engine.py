@@ -17,9 +17,9 @@ import docker.utils
 import requests
 import urllib3
 
+from .. import platforms
 from ..errors import BackendError
 from ..text import one_line
-from .. import platforms
 from .credentials import Login, login_for
 from .recipe import STEP_MARK, Recipe, install_command
 from .target import PROBE, Target

@@ -16,9 +16,8 @@ from platform import python_version
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from .. import cache
+from .. import cache, platforms
 from ..errors import BackendError
-from .. import platforms
 from . import hostbase, recipe
 from .build import HOST, base_name, check_tag
 from .target import PROBE, Target

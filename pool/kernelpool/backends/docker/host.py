@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import BackendError
 from ... import platforms
+from ...errors import BackendError
 
 
 @dataclass(frozen=True)

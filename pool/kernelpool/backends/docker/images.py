@@ -8,8 +8,8 @@ import posixpath
 import re
 from dataclasses import dataclass
 
-from ...errors import BackendError
 from ... import platforms
+from ...errors import BackendError
 from ..threads import in_daemon_thread
 from .api import Api, EngineError
 from .client import connect
