@@ -145,6 +145,16 @@ def add_commands() -> None:
             link(Path("/usr/local/bin", name), program)
 
 
+def keep_path_in_login_shells() -> None:
+    """A base's profile may reset the PATH, and E2B's clients run every command by `bash -l`."""
+    profile = Path("/etc/profile")
+    if profile.is_file():
+        before = b"kernelpool_path=$PATH\n"
+        after = b'\nPATH="${kernelpool_path:+$kernelpool_path:}$PATH"; unset kernelpool_path\n'
+        if not (text := profile.read_bytes()).startswith(before):
+            profile.write_bytes(before + text + after)
+
+
 def replace_time_zones() -> None:
     """Arrow and the C library look only here, and Debian 13 has no US/Eastern and the like."""
     zones = Path("/usr/share/zoneinfo")
@@ -265,6 +275,7 @@ def main() -> None:
             add_user,
             link_what_the_base_lacks,
             add_commands,
+            keep_path_in_login_shells,
             replace_time_zones,
         ),
         "Making the font cache": (link_fonts, set_up_matplotlib, link_usual_font_names),

@@ -173,16 +173,20 @@ print([d.name for d in importlib.metadata.distributions() if d.read_text("REQUES
     assert b"only in the wheel" not in saved
 
 
-def test_a_base_gets_the_commands_and_the_time_zones_that_it_lacks(
+def test_a_base_gets_the_commands_the_time_zones_and_the_login_path_that_it_lacks(
     client, tiny, index, label, tmp_path, run_in
 ):
-    """As Debian 13's slim image, which has time zones but not their older names."""
+    """As Debian 13's slim image: no older names of time zones, and a profile that sets the PATH."""
     hostbase.write(whole := tmp_path / "whole.tar")
     with tarfile.open(whole) as source, tarfile.open(tmp_path / "slim.tar", "w") as slim:
         for entry in source:
             if entry.name.rpartition("/")[2] not in ("unzip", "xz", "bzip2"):
                 slim.addfile(entry, source.extractfile(entry) if entry.isfile() else None)
         slim.addfile(tarfile.TarInfo("usr/share/zoneinfo/Etc/UTC"))
+        profile = b"export PATH=/usr/bin:/usr/games"
+        entry = tarfile.TarInfo("etc/profile")
+        entry.size = len(profile)
+        slim.addfile(entry, io.BytesIO(profile))
     with zipfile.ZipFile(index.add("zones", "1.0"), "a") as wheel:
         wheel.writestr("tzdata/__init__.py", "")
         wheel.writestr("tzdata/zoneinfo/US/Eastern", "five hours behind")
@@ -191,6 +195,10 @@ def test_a_base_gets_the_commands_and_the_time_zones_that_it_lacks(
     line = """cd /tmp; xz < /usr/share/zoneinfo/US/Eastern | bzip2 > z.xz.bz2; zip -q a z.xz.bz2
 unzip -q a.zip -d out; bzip2 -d out/z.xz.bz2; xz -dc out/z.xz"""
     assert run_in(tag, f"import os; os.system({line!r})").stdout == "five hours behind"
+
+    line = "PATH=/usr/bin:/packages/bin bash -l -c 'echo $PATH'"
+    path = run_in(tag, f"import os; os.system({line!r})").stdout
+    assert path == "/usr/bin:/packages/bin:/usr/bin:/usr/games\n"
 
 
 def test_a_failed_build_gives_the_cause_and_leaves_no_image(
