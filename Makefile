@@ -5,6 +5,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test test-unit lint bench soak crash-test fuzz test-builds test-cgroup2 test-kubernetes
+.PHONY: test-docker28
 .PHONY: test-large-files test-image test-image-embedded test-snapshots test-tools test-open-webui
 
 help:  ## List the targets
@@ -66,6 +67,9 @@ crash-test: .venv/.dev  ## Kill a service 300 times, and look for lost work; as 
 
 fuzz: .venv/.dev  ## Fuzz what the host reads from a sandbox
 	$(BIN)/python tests/slow/fuzz_frames.py
+
+test-docker28: test-tools  ## Test on Docker 28 and a stand-in for the default base, as root
+	tests/slow/docker28/run
 
 test-cgroup2: .venv/.dev  ## Run the tests of the limits on cgroup v2
 	tests/slow/cgroup2/run

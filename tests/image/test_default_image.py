@@ -130,6 +130,9 @@ def test_nothing_is_setuid_unreadable_or_a_download_tool(run):
     done = run("""
 import os, shutil
 print(list(filter(shutil.which, ["curl", "wget", "nc"])), flush=True)
-os.system("find / -xdev -path /root -prune -o -type f '(' -perm /6000 -o ! -readable ')' -print")
+os.system("find / -xdev ! -readable -prune -o -type f -perm /6000 -print")
+# Debian keeps some files in these from users.
+private = "'(' -path /etc -o -path /root -o -path /var ')'"
+os.system(f"find / -xdev {private} -prune -o -type f ! -readable -print")
 """)
     assert (done.stdout, done.stderr) == ("[]\n", "")
