@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from kernelpool import Limits, Pool
-from support import s3
+from support import s3, stores
 
 # No test may ask a public registry.
 os.environ["KERNELPOOL_BASE"] = "host"
@@ -44,6 +44,14 @@ def bucket(minio, monkeypatch):
     """The URL of an empty store in S3, with the environment that leads there."""
     s3.use(monkeypatch, minio.address)
     return s3.new_store()
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def store(request, tmp_path):
+    """An empty store of each kind. Its `location` is for Pool(store=)."""
+    if request.param == "folder":
+        return stores.FolderFiles(tmp_path / "store")
+    return stores.BucketObjects(*map(request.getfixturevalue, ("minio", "bucket")))
 
 
 @pytest.fixture(scope="session")

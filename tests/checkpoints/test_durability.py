@@ -18,10 +18,10 @@ from pathlib import Path
 import pytest
 
 from kernelpool import BackendError, Closed, FileInfo, connect
-from kernelpool.store import folder as folder_module
 from kernelpool.store import record
 from support.disks import Disk
 from support.server import TOKEN, Server
+from support.stores import folder_only
 from support.waiting import eventually
 
 OWNER = """
@@ -35,36 +35,23 @@ os.kill(os.getpid(), 9)
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "store"
-
-
-@pytest.fixture
-def disk(folder):
-    with Disk(folder, "8m") as disk:
+def disk(store):
+    with Disk(store.location, "8m") as disk:
         yield disk
 
 
 @pytest.fixture
-def open_pool(make_pool, folder):
-    return lambda **options: make_pool(**{"warm": 1, "store": folder} | options)
-
-
-@pytest.fixture
-def killed(folder):
+def killed(store):
     def run(program, checkpoints=True):
         code = OWNER.format(program=program, checkpoints=checkpoints)
-        assert subprocess.run([sys.executable, "-c", code, folder]).returncode == -signal.SIGKILL
+        ended = subprocess.run([sys.executable, "-c", code, store.location])
+        assert ended.returncode == -signal.SIGKILL
 
     return run
 
 
 def saved(session):
     eventually(lambda: session._core._autosave.is_settled)
-
-
-def blobs(folder):
-    return {file.name: file.stat().st_size for file in folder.glob("*/" + "?" * 64)}
 
 
 def test_kill_keeps_cells_file_calls_a_reset_and_a_close(killed, open_pool):
@@ -122,6 +109,7 @@ def test_kill_without_checkpoints_is_a_loss_and_a_reset_stays_one(killed, open_p
         assert pool.lease(key).run("1").notice is None
 
 
+@folder_only
 def test_full_disk_is_an_error_or_a_notice_and_then_a_loss(disk, open_pool, caplog):
     with open_pool(checkpoints=True) as pool:
         session = pool.lease("a")
@@ -144,22 +132,24 @@ def test_full_disk_is_an_error_or_a_notice_and_then_a_loss(disk, open_pool, capl
     assert all("could not be written to the store" in each.notice for each in (older, empty))
 
 
-def test_saving_resumes_unaided_and_a_reset_needs_no_room(disk, open_pool):
+@folder_only
+def test_saving_resumes_unaided_and_a_reset_needs_no_room(disk, open_pool, store):
     pool = open_pool(checkpoints=True)
     session = pool.lease("a")
     session.run("x = 1")
     saved(session)
     disk.fill()
     session.reset()
-    assert blobs(disk.path) == {}
+    assert store.blobs() == {}
     session.run("import os; x = os.urandom(500_000)")
     eventually(lambda: list(disk.path.glob("*/unsaved")))
     disk.repair()
     saved(session)
-    assert sum(blobs(disk.path).values()) > 500_000
+    assert sum(store.blobs().values()) > 500_000
     assert not list(disk.path.glob("*/unsaved"))
 
 
+@folder_only
 def test_read_only_store_refuses_each_change_and_still_serves_files(disk, open_pool):
     with open_pool() as pool:
         pool.lease("sleeper").files.write("f", "still here")
@@ -238,7 +228,7 @@ def test_key_has_one_owner_and_an_old_handle_never_reaches_its_next_session(open
     assert first.lease("a").run("x").value == "2"
 
 
-def test_old_or_made_up_lease_is_gone_also_across_a_restart(folder, pool_options):
+def test_old_or_made_up_lease_is_gone_also_across_a_restart(store, pool_options):
     def status(server, method, lease):
         return server.http.request(
             method, "/v1/sessions/a", headers={"Kernelpool-Lease": lease}
@@ -247,13 +237,13 @@ def test_old_or_made_up_lease_is_gone_also_across_a_restart(folder, pool_options
     def lease(server):
         return server.http.post("/v1/sessions", json={"key": "a"}).json()["lease"]
 
-    with Server(**pool_options, store=folder) as server:
+    with Server(**pool_options, store=store.location) as server:
         old = lease(server)
         assert status(server, "DELETE", old) == 204
         new = lease(server)
         server.http.put("/v1/sessions/a/files/f", content=b"mine")
         assert status(server, "DELETE", "0" * 16) == 410
-    with Server(**pool_options | {"warm": 0}, store=folder) as server:
+    with Server(**pool_options | {"warm": 0}, store=store.location) as server:
         for wrong, method in itertools.product((old, "0" * 16), ("GET", "DELETE")):
             assert status(server, method, wrong) == 410
         assert status(server, "GET", new) == 200
@@ -262,8 +252,7 @@ def test_old_or_made_up_lease_is_gone_also_across_a_restart(folder, pool_options
             assert (remote.sessions(), session.key, session.files.read("f")) == ([], "a", b"mine")
         assert server.http.get("/v1/sessions/a").json()["asleep"]
 
-        (manifest,) = folder.glob("*/manifest")
-        os.utime(manifest, (0, 0))
+        store.make_older(10**9)
         for headers in ({}, {"Kernelpool-Lease": new}):
             reply = server.http.get("/v1/sessions/a/files/f", headers=headers)
             assert reply.status_code == (410 if headers else 404)
@@ -314,43 +303,43 @@ def test_sleeping_session_gives_its_files_and_notebook_with_no_sandbox(open_pool
     assert pool.lease("unused").run("1").new_session
 
 
-def test_save_writes_what_changed(open_pool, folder):
+def test_save_writes_what_changed(open_pool, store):
     session = open_pool(checkpoints=True).lease("a")
     session.run(
         "import os\nopen('big', 'wb').write(os.urandom(20_000_000))\n"
         "for n in range(2000): open(f'small{n}', 'wb').write(os.urandom(2000))"
     )
     saved(session)
-    before = blobs(folder)
+    before = store.blobs()
     session.run("x = 1; open('small7', 'w').write('changed'); os.remove('small1500')")
     saved(session)
-    after = blobs(folder)
+    after = store.blobs()
 
     assert sum(before.values()) > 24_000_000
     assert 0 < sum(after[name] for name in after.keys() - before.keys()) < 1_000_000
     assert sum(after.values()) < sum(before.values())
 
 
-def test_change_that_keeps_a_files_size_and_time_is_saved(open_pool, folder):
+def test_change_that_keeps_a_files_size_and_time_is_saved(open_pool, store):
     session = open_pool(checkpoints=True).lease("a")
     for text in ("one", "two"):
         session.run(f"import os; open('f', 'w').write('{text}'); os.utime('f', (1, 1))")
         saved(session)
-    assert hashlib.sha256(b"two").hexdigest() in blobs(folder)
+    assert hashlib.sha256(b"two").hexdigest() in store.blobs()
 
 
-def test_key_whose_disk_hangs_fails_in_time_and_holds_up_no_other(open_pool, monkeypatch):
-    pool, thaw, write = open_pool(checkpoints=True), threading.Event(), folder_module._write
+def test_key_whose_write_hangs_fails_in_time_and_holds_up_no_other(open_pool, monkeypatch):
+    pool, hung, thaw = open_pool(checkpoints=True), threading.Event(), threading.Event()
     stuck, other = pool.lease("stuck"), pool.lease("other")
+    claim = stuck._core._store._record._claim
+    write = claim._write_blob
 
-    def hang(path, data):
-        if path.parent.name == hashlib.sha256(b"stuck").hexdigest():
-            hung.set()
-            thaw.wait()
-        write(path, data)
+    def hang(name, data):
+        hung.set()
+        thaw.wait()
+        write(name, data)
 
-    hung = threading.Event()
-    monkeypatch.setattr(folder_module, "_write", hang)
+    monkeypatch.setattr(claim, "_write_blob", hang)
     monkeypatch.setattr(record, "ANSWER_SECONDS", 5)
     with ThreadPoolExecutor() as threads:
         writing = threads.submit(stuck.files.write, "f", "x")
@@ -362,7 +351,9 @@ def test_key_whose_disk_hangs_fails_in_time_and_holds_up_no_other(open_pool, mon
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_frozen_store_opens_whole(version, folder, open_pool, caplog):
+@folder_only
+def test_frozen_store_opens_whole(version, store, open_pool, caplog):
+    folder = store.location
     with tarfile.open(Path(__file__).with_name(f"store{version}.tar.gz")) as sample:
         sample.extractall(folder, filter="data")
     folder.chmod(0o700)
@@ -391,20 +382,17 @@ def test_frozen_store_opens_whole(version, folder, open_pool, caplog):
         (lambda data: data.replace(b"store 2", b"store 3"), "Upgrade kernelpool"),
     ],
 )
-def test_damaged_manifest_is_refused_until_its_session_is_closed(
-    damage, message, open_pool, folder
-):
+def test_damaged_manifest_is_refused_until_its_session_is_closed(damage, message, open_pool, store):
     with open_pool() as pool:
         pool.lease("a")
-    (manifest,) = folder.glob("*/manifest")
-    manifest.write_bytes(damaged := damage(manifest.read_bytes()))
+    store.write_manifest(damaged := damage(store.read_manifest()))
 
     pool = open_pool(warm=0)
     with pytest.raises(ValueError, match=message):
         pool.lease("a")
-    assert manifest.read_bytes() == damaged
+    assert store.read_manifest() == damaged
     pool.get("a").close()
-    assert list(folder.iterdir()) == []
+    assert store.homes() == []
 
 
 def test_files_in_tmp_are_said_to_be_gone_after_a_crash_and_after_sleep(open_pool):

@@ -1,6 +1,5 @@
-"""Pool(store=folder)."""
+"""Pool(store=), on a folder and on a bucket."""
 
-import os
 import signal
 import stat
 import subprocess
@@ -11,17 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kernelpool import Closed, PoolBusy
+from kernelpool.store.head import home_of
+from support.stores import folder_only
 from support.waiting import eventually
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "store"
-
-
-@pytest.fixture
-def open_pool(make_pool, folder):
-    return lambda **options: make_pool(**{"warm": 1, "store": folder} | options)
 
 
 def remember(session, value):
@@ -32,7 +23,7 @@ def recall(session):
     return session.run("print(mine, open('mine').read(), end='')")
 
 
-def test_idle_session_sleeps_and_its_handle_or_its_key_wakes_it(open_pool, folder):
+def test_idle_session_sleeps_and_its_handle_or_its_key_wakes_it(open_pool, store):
     pool = open_pool(idle_timeout=1)
     key = "../../a key/with \\ anything ü"
     session = pool.lease(key)
@@ -41,10 +32,7 @@ def test_idle_session_sleeps_and_its_handle_or_its_key_wakes_it(open_pool, folde
     eventually(lambda: pool.stats().ends.get("asleep"))
 
     assert (pool.sessions(), session.sandbox_id, pool.get(key)) == ([], None, session)
-    (home,) = folder.iterdir()
-    assert home.name.isalnum()
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, home)] == [0o700, 0o700]
-    assert {stat.S_IMODE(file.stat().st_mode) for file in home.iterdir()} == {0o600}
+    assert store.homes() == [home_of(key)]
     result = recall(session)
     assert (result.stdout, result.state, result.notice) == ("a a", "restored", None)
     assert session.sandbox_id != first
@@ -53,11 +41,11 @@ def test_idle_session_sleeps_and_its_handle_or_its_key_wakes_it(open_pool, folde
     assert pool.lease(key) is session
     assert len(session.notebook().cells) == 2
     session.close()
-    assert list(folder.iterdir()) == []
+    assert store.homes() == []
     assert pool.get(key) is None
 
 
-def test_closing_the_pool_saves_keyed_sessions_for_the_next_program(open_pool, folder):
+def test_closing_the_pool_saves_keyed_sessions_for_the_next_program(open_pool, store):
     with open_pool() as pool, ThreadPoolExecutor() as threads:
         remember(pool.lease(), "nobody's")
         session = pool.lease("a")
@@ -72,7 +60,7 @@ def test_closing_the_pool_saves_keyed_sessions_for_the_next_program(open_pool, f
     assert isinstance(queued.exception(), Closed)
     with pytest.raises(Closed):
         session.run("1")
-    assert len(list(folder.iterdir())) == 1
+    assert len(store.homes()) == 1
 
     pool = open_pool()
     other = pool.lease("b")
@@ -125,13 +113,10 @@ def test_reset_of_a_sleeping_session_starts_one_sandbox(open_pool):
     assert (session.run("'mine' in dir()").value, session.files.list()) == ("False", [])
 
 
-def test_cap_and_expiry_drop_the_oldest_and_its_key_is_told(open_pool, folder):
-    folder.mkdir(0o700)
-    (folder / "not ours").write_bytes(bytes(2_000_000))
+def test_cap_and_expiry_drop_the_oldest_and_its_key_is_told(open_pool, store):
     with open_pool(store_size="1m", max_sessions=1) as pool:
         for key in ("old", "new"):
             pool.lease(key).run("mine = bytes(600_000)")
-    (kept,) = folder.glob("*/manifest")
 
     with open_pool() as pool:
         assert pool.get("old") is None
@@ -142,10 +127,22 @@ def test_cap_and_expiry_drop_the_oldest_and_its_key_is_told(open_pool, folder):
     assert result.state == "lost"
     assert "dropped to make room" in result.notice
 
-    os.utime(kept, (time.time() - 100,) * 2)
+    store.make_older(100)
     assert open_pool(store_expiry=50).get("new") is None
-    assert not kept.exists()
-    assert (folder / "not ours").exists()
+    assert store.blobs() == {}
+
+
+@folder_only
+def test_folder_is_private_and_anothers_file_in_it_neither_counts_nor_goes(open_pool, store):
+    open_pool(warm=0).close()
+    (theirs := store.location / "not ours").write_bytes(bytes(2_000_000))
+    with open_pool(store_size="1m") as pool:
+        remember(pool.lease("a"), "a")
+
+    home = store.location / home_of("a")
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (store.location, home)} == {0o700}
+    assert {stat.S_IMODE(file.stat().st_mode) for file in home.iterdir()} == {0o600}
+    assert theirs.exists()
 
 
 UNSAVABLE = "import os; os.register_at_fork(after_in_child=os.abort)"
@@ -185,22 +182,22 @@ def test_key_is_told_of_a_state_that_was_too_large_to_store(open_pool):
     assert "dropped" in result.notice
 
 
-def test_corrupt_state_is_refused_and_stays(open_pool, folder):
+def test_corrupt_state_is_refused_and_stays(open_pool, store):
     with open_pool() as pool:
         remember(pool.lease("a"), "a")
-    file = max(folder.glob("*/" + "?" * 64), key=lambda blob: blob.stat().st_size)
-    file.write_bytes(damaged := file.read_bytes()[:-9])
+    blob = max(store.blobs(), key=store.blobs().get)
+    store.write_blob(blob, damaged := store.read_blob(blob)[:-9])
 
     with open_pool() as pool:
-        with pytest.raises(ValueError, match=f"{file.name} is cut short"):
+        with pytest.raises(ValueError, match=f"{store.where(blob)} is cut short"):
             pool.lease("a")
         assert pool.stats().leased == 0
-    assert file.read_bytes() == damaged
+    assert store.read_blob(blob) == damaged
 
 
-def test_exit_saves_and_a_kill_falls_back_to_that_and_says_so(open_pool, folder):
+def test_exit_saves_and_a_kill_falls_back_to_that_and_says_so(open_pool, store):
     def program(*lines):
-        options = f"warm=1, preload=(), store={str(folder)!r}"
+        options = f"warm=1, preload=(), store={str(store.location)!r}"
         start = f"import os, kernelpool; pool = kernelpool.Pool({options})"
         return subprocess.run([sys.executable, "-c", "\n".join([start, *lines])]).returncode
 
@@ -224,8 +221,9 @@ def test_lifetime_goes_on_while_a_session_sleeps(open_pool):
     assert "lifetime" in result.notice
 
 
-def test_folder_that_anyone_can_write_to_is_refused(open_pool, folder):
-    folder.mkdir()
-    folder.chmod(0o777)
+@folder_only
+def test_folder_that_anyone_can_write_to_is_refused(open_pool, store):
+    store.location.mkdir()
+    store.location.chmod(0o777)
     with pytest.raises(ValueError, match="not by everyone"):
         open_pool()

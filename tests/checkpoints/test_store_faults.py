@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import os
 import threading
 
 import pytest
@@ -10,20 +9,10 @@ import pytest
 from kernelpool import AsyncPool, BackendError, Closed, Limits, PoolBusy
 from kernelpool.server.tenant_settings import tenant_id
 from kernelpool.store import record
-from kernelpool.store.folder import FolderClaim
 from support import containers
 from support.server import TOKEN, Server
+from support.stores import folder_only
 from support.waiting import eventually
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "store"
-
-
-@pytest.fixture
-def open_pool(make_pool, folder):
-    return lambda **options: make_pool(**{"store": folder} | options)
 
 
 @pytest.fixture
@@ -45,10 +34,10 @@ def test_woken_session_whose_sandbox_is_removed_still_gives_up_its_slot(sleeper,
 
 
 def test_call_that_meets_the_close_of_a_sleeping_session_leaves_nothing(
-    sleeper, pool_options, folder
+    sleeper, pool_options, store
 ):
     async def main():
-        async with AsyncPool(**pool_options, store=folder) as pool:
+        async with AsyncPool(**pool_options, store=store.location) as pool:
             session = await pool.get("a")
             outcomes = await asyncio.gather(
                 session.close(), session.run("x"), return_exceptions=True
@@ -57,14 +46,16 @@ def test_call_that_meets_the_close_of_a_sleeping_session_leaves_nothing(
             assert await pool.get("a") is None
 
     asyncio.run(main())
-    assert list(folder.iterdir()) == []
+    assert store.homes() == []
 
 
 def test_session_whose_close_goes_through_late_does_not_go_on_unsaved(open_pool, monkeypatch):
-    pool, thaw, delete = open_pool(checkpoints=True), threading.Event(), FolderClaim.delete
+    pool, thaw = open_pool(checkpoints=True), threading.Event()
     session = pool.lease("a")
+    claim = session._core._store._record._claim
+    delete = claim.delete
     with monkeypatch.context() as patch:
-        patch.setattr(FolderClaim, "delete", lambda *given: thaw.wait() and delete(*given))
+        patch.setattr(claim, "delete", lambda *given: thaw.wait() and delete(*given))
         patch.setattr(record, "ANSWER_SECONDS", 0.5)
         with pytest.raises(BackendError, match="did not answer in time"):
             session.close()
@@ -76,10 +67,10 @@ def test_session_whose_close_goes_through_late_does_not_go_on_unsaved(open_pool,
 
 
 def test_pool_that_closes_as_a_session_wakes_reports_no_loss(
-    sleeper, pool_options, open_pool, folder
+    sleeper, pool_options, open_pool, store
 ):
     async def main():
-        async with AsyncPool(**pool_options, store=folder) as pool:
+        async with AsyncPool(**pool_options, store=store.location) as pool:
             waking = asyncio.ensure_future((await pool.get("a")).run("x"))
             for _ in range(3):
                 await asyncio.sleep(0)
@@ -92,19 +83,21 @@ def test_pool_that_closes_as_a_session_wakes_reports_no_loss(
 
 
 def test_expired_session_that_finds_no_slot_is_told_later_that_it_expired(
-    sleeper, open_pool, folder
+    sleeper, open_pool, store
 ):
     pool = open_pool(max_sessions=1, max_waiting=0)
     session = pool.get("a")
-    os.utime(next(folder.glob("*/manifest")), (0, 0))
+    store.make_older(10**9)
     with pool.lease(), pytest.raises(PoolBusy):
         session.run("x")
     assert "had expired" in session.run("x").notice
 
 
-def test_listed_handle_of_a_closed_session_cannot_reach_the_next_one(pool_options, folder):
+def test_listed_handle_of_a_closed_session_cannot_reach_the_next_one(
+    pool_options, store, open_pool
+):
     async def main():
-        async with AsyncPool(**pool_options, store=folder) as pool:
+        async with AsyncPool(**pool_options, store=store.location) as pool:
             session = await pool.lease("a")
             await session.files.write("f", "x")
             # As when a listing that began before a close ends after it.
@@ -113,15 +106,17 @@ def test_listed_handle_of_a_closed_session_cannot_reach_the_next_one(pool_option
             with pytest.raises(Closed, match="newer one"):
                 await old.resume()
             await pool._core._leases._new(*earlier).close()
-        assert len(list(folder.glob("*/asleep"))) == 1
 
     asyncio.run(main())
+    result = open_pool().lease("a").run("open('f').read()")
+    assert (result.value, result.notice) == ("'x'", None)
 
 
+@folder_only
 def test_newer_format_is_left_alone_though_a_backup_dropped_the_empty_files(
-    sleeper, open_pool, folder
+    sleeper, open_pool, store
 ):
-    (manifest,) = folder.glob("*/manifest")
+    (manifest,) = store.location.glob("*/manifest")
     manifest.write_bytes(newer := manifest.read_bytes().replace(b"store 2", b"store 3"))
     for name in ("lock", "asleep"):
         manifest.with_name(name).unlink()
@@ -163,10 +158,11 @@ def test_files_that_a_smaller_workspace_cannot_hold_are_reported_and_logged(open
     assert "files could not be restored" in caplog.text
 
 
-def test_state_beside_a_tombstone_is_served(open_pool, pool_options, folder):
+@folder_only
+def test_state_beside_a_tombstone_is_served(open_pool, pool_options, store):
     """Format 1 left both when a later state was over store_size."""
     with open_pool() as pool:
         pool.lease(key := f"{tenant_id(TOKEN)}/a").files.write("f", "x")
-    (folder / f"{hashlib.sha256(key.encode()).hexdigest()}.gone").touch()
-    with Server(**pool_options, store=folder) as server:
+    (store.location / f"{hashlib.sha256(key.encode()).hexdigest()}.gone").touch()
+    with Server(**pool_options, store=store.location) as server:
         assert server.http.get("/v1/sessions/a/files/f").text == "x"

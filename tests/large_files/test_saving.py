@@ -16,6 +16,7 @@ from kernelpool.session.recovery.carryover import Carryover
 from kernelpool.session.workspace import host_copy
 from support.cells import evaluate
 from support.disks import Disk
+from support.stores import folder_only
 from support.waiting import eventually
 
 FILL = """
@@ -33,13 +34,8 @@ _all = hashlib.sha256(_all).hexdigest(); _all
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "store"
-
-
-@pytest.fixture
-def open_pool(make_pool, disk_options, folder):
-    return lambda **options: make_pool(**disk_options | {"store": folder} | options)
+def open_pool(make_pool, disk_options, store):
+    return lambda **options: make_pool(**disk_options | {"store": store.location} | options)
 
 
 @pytest.fixture(autouse=True)
@@ -66,17 +62,15 @@ def saved(session):
     eventually(lambda: session._core._autosave.is_settled)
 
 
-def stored_bytes(folder):
-    return sum(file.stat().st_size for file in folder.glob("*/" + "?" * 64))
+def stored_bytes(store):
+    return sum(store.blobs().values())
 
 
-def test_sleep_needs_no_temporary_copy_and_the_next_one_reads_only_changes(
-    open_pool, folder, asked
-):
+def test_sleep_needs_no_temporary_copy_and_the_next_one_reads_only_changes(open_pool, store, asked):
     with open_pool() as pool:
         evaluate(pool.lease("a"), FILL)
         digest = evaluate(pool.lease("a"), DIGEST)
-    assert 28_800_000 < stored_bytes(folder) < 29_100_000
+    assert 28_800_000 < stored_bytes(store) < 29_100_000
     with open_pool() as pool:
         session = pool.lease("a")
         result = session.run(DIGEST)
@@ -85,11 +79,11 @@ def test_sleep_needs_no_temporary_copy_and_the_next_one_reads_only_changes(
         digest = evaluate(session, DIGEST)
         asked.clear()
     assert 0 < asked["read"] < 5_000_000
-    assert stored_bytes(folder) < 29_100_000
+    assert stored_bytes(store) < 29_100_000
     assert evaluate(open_pool().lease("a"), DIGEST) == digest
 
 
-def test_automatic_saves_and_file_calls_neither_list_nor_read_the_rest(open_pool, folder, asked):
+def test_automatic_saves_and_file_calls_neither_list_nor_read_the_rest(open_pool, store, asked):
     with open_pool(checkpoints=True) as pool:
         session = pool.lease("a")
         for code in (FILL, "1"):
@@ -97,20 +91,20 @@ def test_automatic_saves_and_file_calls_neither_list_nor_read_the_rest(open_pool
             saved(session)
         asked.clear()
         session.files.write("new/f", "durable")
-        assert any(b"durable" in blob.read_bytes() for blob in folder.glob("*/" + "?" * 64))
+        assert any(b"durable" in store.read_blob(blob) for blob in store.blobs())
         session.files.remove("d/9")
         evaluate(session, "os.rename('new', 'moved'); open('d/5', 'a').write('x')")
         saved(session)
         assert asked["list"] == 0 < asked["read"] < 1000
         digest = evaluate(session, DIGEST)
         saved(session)
-        crashed = folder.with_name("crashed")  # as a kill would leave it
-        assert os.system(f"cp -a {folder} {crashed}") == 0
+        crashed = store.copy()  # as a kill would leave it
         session.reset()
-        assert stored_bytes(folder) < 10_000
+        assert stored_bytes(store) < 10_000
     assert evaluate(open_pool(store=crashed).lease("a"), DIGEST) == digest
 
 
+@folder_only
 def test_write_through_a_memory_map_is_saved_at_sleep(open_pool):
     with open_pool(checkpoints=True) as pool:
         session = pool.lease("a")
@@ -121,6 +115,7 @@ def test_write_through_a_memory_map_is_saved_at_sleep(open_pool):
     assert open_pool().get("a").files.read("f")[:3] == b"\1\2\0"
 
 
+@folder_only
 def test_sandbox_that_dies_while_the_closing_pool_saves_it_keeps_its_files(open_pool, monkeypatch):
     fetch, collect = host_copy._fetch, Carryover.collect
 
@@ -140,6 +135,7 @@ def test_sandbox_that_dies_while_the_closing_pool_saves_it_keeps_its_files(open_
     assert open_pool().get("a").files.read("f") == b"kept"
 
 
+@folder_only
 def test_session_whose_kernel_has_just_died_sleeps_with_its_files(open_pool):
     with open_pool() as pool:
         session = pool.lease("a")
@@ -163,33 +159,34 @@ def test_fork_streams_from_sandbox_to_sandbox_and_outlives_its_original(open_poo
     assert len(blob) == 21_000_001
 
 
-def test_full_store_is_an_error_and_keeps_no_part_of_the_file(open_pool, folder):
-    with Disk(folder, "12m"), open_pool(checkpoints=True) as pool:
+@folder_only
+def test_full_store_is_an_error_and_keeps_no_part_of_the_file(open_pool, store):
+    with Disk(store.location, "12m"), open_pool(checkpoints=True) as pool:
         session = pool.lease("a")
         with pytest.raises(BackendError, match="No space left"):
             session.files.write("big", os.urandom(20_000_000))
         assert "would not survive" in session.run("1").notice
         session.files.remove("big")
         saved(session)
-        assert stored_bytes(folder) < 100_000
+        assert stored_bytes(store) < 100_000
 
 
-def test_damaged_blob_is_named_at_each_call_and_nothing_is_overwritten(open_pool, folder):
+def test_damaged_blob_is_named_at_each_call_and_nothing_is_overwritten(open_pool, store):
     data = os.urandom(1_000_000)
     with open_pool() as pool:
         pool.lease("a").files.write("f", data)
-    (blob,) = folder.glob(f"*/{hashlib.sha256(data).hexdigest()}")
-    blob.write_bytes(data[::-1])
+    store.write_blob(blob := hashlib.sha256(data).hexdigest(), data[::-1])
     with open_pool() as pool:
         for _ in range(2):
             with pytest.raises(ValueError, match="checksum"):
                 pool.lease("a").run("1")
-    blob.write_bytes(data)
+    store.write_blob(blob, data)
     assert open_pool().lease("a").files.read("f") == data
 
 
+@folder_only
 def test_mount_on_the_workspaces_own_disk_is_neither_listed_nor_saved(
-    open_pool, folder, tmp_path, monkeypatch
+    open_pool, store, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(loop, "available", lambda: False)
     (shared := tmp_path / "shared").mkdir(0o755)
@@ -199,4 +196,4 @@ def test_mount_on_the_workspaces_own_disk_is_neither_listed_nor_saved(
         result = session.run("import os; open('mine', 'w').close(); os.listdir('data')")
         assert result.value == "['theirs']"
         assert result.files == session.files.list() == [FileInfo("mine", 0)]
-    assert stored_bytes(folder) < 100_000
+    assert stored_bytes(store) < 100_000

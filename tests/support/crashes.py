@@ -1,20 +1,17 @@
 """Drives a real service against a model of what each key must hold, and injects faults.
 
-    PYTHONPATH=tests python -m support.crashes [KILLS] [SEED]
+    PYTHONPATH=tests python -m support.crashes [KILLS] [SEED] [folder|bucket]
 
 The seed fixes each client's calls and the faults. Where they meet is up to the scheduler.
 """
 
 import ast
 import contextlib
-import hashlib
 import itertools
 import math
 import multiprocessing
 import os
 import random
-import socket
-import socketserver
 import sys
 import tempfile
 import threading
@@ -24,11 +21,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+from obstore.exceptions import BaseError
 
 from kernelpool.backends.docker.endpoint import find_endpoint
-from kernelpool.store.manifest import Manifest, unpack
+from kernelpool.store.head import home_of
+from kernelpool.store.manifest import Damaged, Manifest, unpack
 
+from . import s3
 from .disks import Disk
+from .proxy import Proxy
+from .stores import BucketObjects, FolderFiles
 from .waiting import eventually
 
 TOKEN = "token-of-the-crash-test"
@@ -38,50 +40,11 @@ n, ballast = {number}, os.urandom({ballast})
 seen"""
 
 
-class EngineProxy:
-    """Stands between the service and Docker. Stopped, it is an engine that has died."""
-
-    def __init__(self, path):
-        self.path, self._open, self._server = str(path), set(), None
-        self._target = find_endpoint().url.removeprefix("unix://")
-
-    def start(self):
-        if not self._server:
-            self._server = socketserver.ThreadingUnixStreamServer(self.path, self._relay, False)
-            self._server.daemon_threads, self._server.request_queue_size = True, 128
-            self._server.server_bind()
-            self._server.server_activate()
-            threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
-
-    def stop(self):
-        if server := self._server:
-            self._server = None
-            server.shutdown()
-            server.server_close()
-            os.unlink(self.path)
-            for end in list(self._open):
-                with contextlib.suppress(OSError):
-                    end.shutdown(socket.SHUT_RDWR)
-
-    def _relay(self, client, *_):
-        def pump(source, sink):
-            with contextlib.suppress(OSError):
-                while data := source.recv(2**18):
-                    sink.sendall(data)
-            with contextlib.suppress(OSError):
-                sink.shutdown(socket.SHUT_WR)
-
-        with socket.socket(socket.AF_UNIX) as engine:
-            engine.connect(self._target)
-            self._open |= {client, engine}
-            threading.Thread(target=pump, args=(client, engine), daemon=True).start()
-            pump(engine, client)
-            self._open -= {client, engine}
-
-
 def serve(arguments, environment, log):
     from kernelpool.cli import main
+    from kernelpool.store.bucket import members
 
+    members.EXPIRY_SECONDS = 4  # each restart waits that long for its predecessor's keys
     os.environ.update(environment)
     for fd in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), fd)
@@ -195,15 +158,16 @@ class Conversation:
 
 
 class World:
-    """`grace` is the time after which a cell's state must survive."""
+    """`grace` is the time after which a cell's state must survive. With `minio`, the disk is its."""
 
-    def __init__(self, folder, disk, grace):
+    def __init__(self, folder, disk, minio, grace):
         self.disk, self.grace, self.log = disk, grace, folder / "log"
-        self.engine = EngineProxy(folder / "engine.sock")
+        engine = Proxy(find_endpoint().url.removeprefix("unix://"), str(folder / "engine.sock"))
+        self.proxies = {"engine": engine} | ({"S3": Proxy(minio.address)} if minio else {})
+        self.store = BucketObjects(minio, s3.new_store()) if minio else FolderFiles(disk.path)
         self.counts, self.done, self.up = Counter(), False, threading.Event()
         self.calm_since, self._calm_until = None, {}
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = s3.free_port()
         self.http = httpx.Client(
             base_url=f"http://127.0.0.1:{self.port}",
             headers={"Authorization": f"Bearer {TOKEN}"},
@@ -225,20 +189,26 @@ class World:
         from kernelpool.server.tenant_settings import tenant_id
 
         self._tenant = getattr(self, "_tenant", None) or tenant_id(TOKEN)
-        home = self.disk.path / hashlib.sha256(f"{self._tenant}/{key}".encode()).hexdigest()
-        with contextlib.suppress(FileNotFoundError):
-            manifest = Manifest.decode((home / "manifest").read_bytes())
-            state = unpack(manifest, lambda ref: (home / ref.name).read_bytes(), whole=False)
+        home = home_of(f"{self._tenant}/{key}")
+        with contextlib.suppress(OSError, LookupError, Damaged, BaseError):  # it is being changed
+            manifest = Manifest.decode(self.store.read_manifest(home))
+            state = unpack(manifest, lambda ref: self.store.read_blob(ref.name), whole=False)
             code = state.history[-1]["code"] if state.history else ""
             return f"ballast = {number}," in code and not state.notice
         return False
 
-    def start(self):
-        self.engine.start()
+    def repair(self):
         self.disk.repair()
+        for proxy in self.proxies.values():
+            proxy.start()
+
+    def start(self):
+        self.repair()
         arguments = f"--port={self.port} --token={TOKEN} --backend=docker --checkpoints --warm=1"
-        arguments += f" --max-sessions=2 --preload=none --store={self.disk.path}"
-        environment = {"DOCKER_HOST": f"unix://{self.engine.path}"}
+        arguments += f" --max-sessions=2 --preload=none --store={self.store.location}"
+        environment = {"DOCKER_HOST": f"unix://{self.proxies['engine'].address}"}
+        if "S3" in self.proxies:
+            environment |= s3.environ(self.proxies["S3"].address)
         self.service = self._context.Process(
             target=serve, args=(arguments.split(), environment, self.log)
         )
@@ -259,17 +229,19 @@ class World:
         self.service.join()
 
 
-def run(kills, seed, grace=math.inf):
+def run(kills, seed, kind, grace=math.inf):
     """The counts of what happened. A broken promise raises AssertionError."""
     choose = random.Random(seed)
     with (
         tempfile.TemporaryDirectory(prefix="kpc-") as folder,
         Disk(Path(folder, "store"), "32m") as disk,
+        s3.Minio(disk.path) if kind == "bucket" else contextlib.nullcontext() as minio,
         ThreadPoolExecutor() as threads,
     ):
-        world = World(Path(folder), disk, grace)
-        faults = {"full": disk.fill, "read-only": disk.make_read_only, "engine": world.engine.stop}
-        plan = itertools.cycle(choose.sample([*faults, None, None, None], 6))
+        world = World(Path(folder), disk, minio, grace)
+        faults = {"full": disk.fill, "read-only": disk.make_read_only}
+        faults |= {name: proxy.stop for name, proxy in world.proxies.items()}
+        plan = itertools.cycle(choose.sample([*faults, None, None, None][:6], 6))
         conversations = [Conversation(world, key, seed) for key in ("one", "two", "three")]
         world.start()
         talks = [threads.submit(conversation.talk) for conversation in conversations]
@@ -290,8 +262,7 @@ def run(kills, seed, grace=math.inf):
                     faults[fault]()
                     time.sleep(choose.random())
                     if choose.random() < 0.3:  # it passes, and the service recovers unaided
-                        disk.repair()
-                        world.engine.start()
+                        world.repair()
                         run_on(2)
                 gently = choose.random() < 0.15
                 world.stop(gently)
@@ -306,7 +277,8 @@ def run(kills, seed, grace=math.inf):
             world.done = True
             world.stop(gently=True)
             world.up.set()
-            world.engine.stop()
+            for proxy in world.proxies.values():
+                proxy.stop()
         bugs = [line for line in world.log.read_text().splitlines() if '"traceback"' in line]
         assert not [line for line in bugs if "StoreError" not in line], bugs[:3]
     return world.counts
@@ -314,6 +286,6 @@ def run(kills, seed, grace=math.inf):
 
 if __name__ == "__main__":
     os.environ.setdefault("KERNELPOOL_BASE", "host")
-    kills, seed = map(int, [*sys.argv[1:], *["300", "1"][len(sys.argv) - 1 :]])
-    counts = run(kills, seed, grace=2.0)
+    kills, seed, kind = [*sys.argv[1:], *["300", "1", "folder"][len(sys.argv) - 1 :]]
+    counts = run(int(kills), int(seed), kind, grace=2.0)
     print(f"Seed {seed}: no acknowledged loss, and no false kept.", dict(counts))
