@@ -158,7 +158,7 @@ class Conversation:
 
 
 class World:
-    """`grace` is the time after which a cell's state must survive. With `minio`, the disk is its."""
+    """A cell's state must survive after `grace` seconds. A `minio` keeps its data on the disk."""
 
     def __init__(self, folder, disk, minio, grace):
         self.disk, self.grace, self.log = disk, grace, folder / "log"

@@ -15,6 +15,8 @@ from kernelpool.server.runner import drain, listen, serving
 from kernelpool.server.service import Service
 from kernelpool.sync.portal import Portal
 
+from .waiting import eventually
+
 TOKEN = "first-token-of-the-tests"
 OTHER_TOKEN = "second-token-of-the-tests"
 
@@ -87,6 +89,12 @@ class Server:
     async def _stop(self):
         self._stopping.set()
         await asyncio.wait([self._task])
+
+
+def until_met(*replicas):
+    """A replica learns of a new one from its next listing of the store."""
+    peers = [replica.service.replicas._peers for replica in replicas]
+    eventually(lambda: all(len(each.all()) >= len(replicas) - 1 for each in peers))
 
 
 class Command:

@@ -101,7 +101,7 @@ class BucketObjects:
         return f"{self.location}/{self._blobs()[blob]}"
 
     def read_blob(self, name):
-        return self.read(self._blobs()[name])
+        return self.read(self._blobs().get(name, name))
 
     def write_blob(self, name, data):
         self.objects.put(self._blobs()[name], data)

@@ -21,7 +21,7 @@ def copy_store(
 ) -> None:
     """Copy the sessions of a folder store into a bucket. Stop the folder's pools first."""
     from ..store import create_storage
-    from ..store.copying import copy_store
+    from ..store.copying import copy_keys, copy_shared
     from ..store.folder import Folder
 
     if not is_bucket(bucket):
@@ -33,7 +33,12 @@ def copy_store(
     totals = Counter[str]()
     try:
         target.open()
-        for outcome in copy_store(source, target):
+        for name in copy_shared(source, target):
+            cost = " The folder's links and E2B tokens will not work." * name.endswith(".secret")
+            typer.echo(
+                f"The bucket has another {one_line(name, 100)}, which stays.{cost}", err=True
+            )
+        for outcome in copy_keys(source, target):
             totals["left" if outcome.problem else "copied" if outcome.copied else "there"] += 1
             if outcome.problem:
                 typer.echo(

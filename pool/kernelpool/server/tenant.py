@@ -128,6 +128,8 @@ class Tenant:
             return None
         if self._unkeyed.get(self.id, key):
             raise ValueError(f"{key!r} is the name of a live session. Use another key.")
+        if MADE_NAME.fullmatch(key) and self._pool.store and self._pool.store.tag:
+            raise ValueError(f"{key!r} is like the name of a session with no key. Use another key.")
         keys = self.pool_keys(check_key(key))
         if self.adopted_ids:
             if session := await self.get(key):

@@ -1,4 +1,4 @@
-"""Copies what one store holds into another."""
+"""Copies what one store holds into another. It overwrites nothing, so it can be repeated."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ class Outcome(NamedTuple):
     problem: str | None = None  # with neither, the target has it already
 
 
-def copy_store(source: Folder, target: Storage) -> Iterator[Outcome]:
-    """It changes neither the source nor what the target holds, so it can be repeated."""
-    for suffix in _SHARED:
-        for name, data in source.shared(suffix).items():
-            if target.share(name, data, replace=False) != data and suffix == ".secret":
-                lost = "The bucket has another, so the folder's links and E2B tokens will not work."
-                yield Outcome(name, False, lost)
+def copy_shared(source: Folder, target: Storage) -> list[str]:
+    """The small files beside the keys. It names those of which the target has another."""
+    files = {name: data for suffix in _SHARED for name, data in source.shared(suffix).items()}
+    return [name for name, data in files.items() if target.share(name, data, replace=False) != data]
+
+
+def copy_keys(source: Folder, target: Storage) -> Iterator[Outcome]:
     for home in source.homes():
         head = source.find(home)
         name = head.manifest.key if head and head.manifest and head.manifest.key else home

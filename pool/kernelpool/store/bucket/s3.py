@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import html
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -45,6 +46,7 @@ class S3:
     """Its endpoint, region and credentials come from the AWS_* environment variables."""
 
     def __init__(self, url: str, seconds: float, retries: int) -> None:
+        _check_environment()
         with _with_cause():
             self._store = S3Store.from_url(
                 url,
@@ -100,6 +102,17 @@ class S3:
                 self.put(name, b"third", etag)
                 return False
         return True
+
+
+def _check_environment() -> None:
+    """obstore panics at these, with no word of the variable."""
+    for name, value in os.environ.items():
+        if re.fullmatch("AWS_ENDPOINT(_URL(_S3)?)?", name):
+            if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", value, re.A):
+                raise ValueError(f"{name} must be like https://s3.example.com:9000.")
+        elif re.fullmatch(r"AWS_(\w*REGION|\w*ACCESS_KEY\w*|SESSION_TOKEN)", name):
+            if value != value.strip() or not value.isprintable():
+                raise ValueError(f"{name} has a line break, or a space at its end or start.")
 
 
 def in_parallel(call: Callable[[A], T], items: Iterable[A]) -> Iterator[T]:
