@@ -20,7 +20,7 @@ spec:
       kernelpool-role: sandbox
   policyTypes: [Ingress, Egress]
 ---
-# At least replicas x (max_sessions + warm + 8), for sandboxes that are starting or being replaced.
+# At least (replicas + 1) x (max_sessions + warm + 8), for a rollout and sandboxes that are starting.
 apiVersion: v1
 kind: ResourceQuota
 metadata:
@@ -28,7 +28,7 @@ metadata:
   namespace: kernelpool-sandboxes
 spec:
   hard:
-    pods: "250"
+    pods: "450"
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

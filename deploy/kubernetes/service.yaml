@@ -1,4 +1,4 @@
-# `kernelpool serve`. It starts once the secret with its token exists; docs/guides/kubernetes.md has the steps.
+# `kernelpool serve`. It starts once its two secrets exist; docs/guides/kubernetes.md has the steps.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -12,32 +12,38 @@ metadata:
   name: kernelpool
   namespace: kernelpool
 ---
-# Headless, and no balancer: a conversation lives in one replica, so each has a name of its own,
-# kernelpool-0.kernelpool.kernelpool.svc and so on. docs/guides/deployment.md tells how to route by key.
 apiVersion: v1
 kind: Service
 metadata:
   name: kernelpool
   namespace: kernelpool
 spec:
-  clusterIP: None
-  # While the cluster cannot start sandboxes, the running ones must stay in reach.
-  publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: kernelpool
   ports:
     - name: http
       port: 8000
 ---
-apiVersion: apps/v1
-kind: StatefulSet
+apiVersion: policy/v1
+kind: PodDisruptionBudget
 metadata:
   name: kernelpool
   namespace: kernelpool
 spec:
-  serviceName: kernelpool
-  replicas: 1
-  podManagementPolicy: Parallel
+  maxUnavailable: 1 # the others must have room for its sessions
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: kernelpool
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: kernelpool
+  namespace: kernelpool
+spec:
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
     matchLabels:
       app.kubernetes.io/name: kernelpool
@@ -48,13 +54,18 @@ spec:
     spec:
       serviceAccountName: kernelpool
       enableServiceLinks: false # they could set KERNELPOOL_PORT
-      terminationGracePeriodSeconds: 120 # a minute for running cells, and one to put sessions to sleep
+      terminationGracePeriodSeconds: 130 # preStop, a minute for running cells, and one to save sessions
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: kernelpool
       securityContext:
         runAsNonRoot: true
         runAsUser: 10002
         runAsGroup: 10002
-        fsGroup: 10002
-        fsGroupChangePolicy: OnRootMismatch
         seccompProfile:
           type: RuntimeDefault
       containers:
@@ -63,29 +74,39 @@ spec:
           envFrom:
             - configMapRef:
                 name: kernelpool
+            - secretRef: # the AWS_* variables
+                name: kernelpool-s3
           env:
             - name: KERNELPOOL_TOKEN
               valueFrom:
                 secretKeyRef:
                   name: kernelpool
                   key: token
-            - name: POD
+            - name: POD_IP
               valueFrom:
                 fieldRef:
-                  fieldPath: metadata.name
-            - name: KERNELPOOL_SERVER_NAMES
-              value: $(POD).kernelpool.kernelpool.svc,$(POD).kernelpool.kernelpool.svc.cluster.local
+                  fieldPath: status.podIP
+            - name: KERNELPOOL_ADVERTISE_URL
+              value: http://$(POD_IP):8000 # on IPv6: http://[$(POD_IP)]:8000
           ports:
             - name: http
               containerPort: 8000
-          livenessProbe: # a restart ends every sandbox, so it waits for two minutes of silence
-            httpGet: {path: /healthz, port: http}
-            timeoutSeconds: 10
-            failureThreshold: 12
-          readinessProbe:
+          startupProbe: # a rollout stops at a replica that cannot use the store or start sandboxes
             httpGet: {path: /readyz, port: http}
             periodSeconds: 2
-            timeoutSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 300
+          readinessProbe: # not /readyz: while no sandbox can start, the running ones must stay in reach
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          lifecycle:
+            preStop: # for every node to take this pod out of the Service; it needs Kubernetes 1.30
+              sleep: {seconds: 5}
           resources:
             requests: {cpu: 250m, memory: 256Mi}
             limits: {memory: 2Gi}
@@ -95,16 +116,7 @@ spec:
             capabilities:
               drop: [ALL]
           volumeMounts:
-            - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: tmp # files on their way in or out
           emptyDir: {}
-  volumeClaimTemplates:
-    - metadata:
-        name: data # sleeping sessions, which so outlast a restart
-      spec:
-        accessModes: [ReadWriteOnce]
-        resources:
-          requests:
-            storage: 12Gi
