@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test test-unit lint bench soak crash-test fuzz test-builds test-cgroup2 test-kubernetes
-.PHONY: test-docker28
+.PHONY: test-docker28 failover-test
 .PHONY: test-large-files test-image test-image-embedded test-snapshots test-tools test-open-webui
 
 help:  ## List the targets
@@ -46,14 +46,14 @@ pins:  ## Pin the development dependencies, with uv; OPTIONS=--upgrade moves the
 	  --no-emit-package kernelpool --no-annotate --custom-compile-command "make pins" \
 	  --quiet -o constraints.txt $(OPTIONS)
 
-bench: .venv-bench/.made  ## Run the benchmarks
+bench: .venv-bench/.made test-tools  ## Run the benchmarks
 	.venv-bench/bin/python -m benchmarks $(PARTS)
 
 # Its own environment, so that the bare kernel has the same packages as the sandbox.
 .venv-bench/.made: pyproject.toml kernel_image/requirements.txt .venv/.made
 	"$(PYTHON)" -m venv .venv-bench
 	$(BIN)/python -m pip --python .venv-bench/bin/python install --quiet \
-	  -c kernel_image/requirements.txt -e '.[server]' --group bench
+	  -c kernel_image/requirements.txt -e '.[server,s3]' --group bench
 	@touch $@
 
 soak: .venv/.dev  ## Run a long mixed load, and look for leaks
@@ -62,8 +62,11 @@ soak: .venv/.dev  ## Run a long mixed load, and look for leaks
 test-large-files: .venv/.dev  ## Analyse 5 GB in a 512 MiB sandbox; it needs 25 GB of disk
 	FULL_SIZE=1 $(BIN)/pytest --timeout=3000 tests/large_files/test_analysis.py
 
-crash-test: .venv/.dev  ## Kill a service 300 times, and look for lost work; as root
-	PYTHONPATH=tests $(BIN)/python -m support.crashes
+crash-test: test-tools  ## Kill a service 300 times, and look for lost work; as root. Also STORE=bucket
+	PYTHONPATH=tests $(BIN)/python -m support.crashes $(or $(KILLS),300) 1 $(or $(STORE),folder)
+
+failover-test: test-tools  ## Kill, pause, cut off and restart three replicas under 64 clients; as root
+	PYTHONPATH=tests unshare --net $(BIN)/python -m support.failover
 
 fuzz: .venv/.dev  ## Fuzz what the host reads from a sandbox
 	$(BIN)/python tests/slow/fuzz_frames.py

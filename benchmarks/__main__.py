@@ -19,6 +19,7 @@ from . import (
     growth,
     large_files,
     lifecycle,
+    replicas,
     throughput,
 )
 from .timing import HEADER
@@ -37,6 +38,7 @@ USUAL = (
     throughput.throughput,
     density.service_load,
     fairness.fairness,
+    replicas.forwarding,
     checkpoints.checkpoints,
     checkpoints.store,
     growth.tenfold,

@@ -64,7 +64,7 @@ def small_cells(scale: float) -> Iterator[Row]:
             BARE: stack.enter_context(contenders.bare_kernel()),
             "crowded": checked(crowded),
             GATEWAY: stack.enter_context(contenders.kernel_gateway()),
-            HTTP: stack.enter_context(contenders.service()),
+            HTTP: checked(stack.enter_context(contenders.service()).lease("bench")),
         }
         if contenders.has_runc():
             quick[RUNC] = checked(stack.enter_context(Pool(warm=0, backend="oci")).lease())

@@ -22,6 +22,7 @@ from kernelpool.backends.profiles import seccomp_profile
 
 Run = Callable[[str], object]
 
+_TOKEN = secrets.token_hex(16)
 NO_SNAPSHOT = "no snapshot"
 # A short preload, as one would choose where every sandbox has to import it.
 WITHOUT_SNAPSHOT = {"snapshot": False, "preload": ("numpy", "pandas", "matplotlib.pyplot")}
@@ -102,7 +103,7 @@ def one_shot(command: list[str]) -> Run:
 
 
 @contextlib.contextmanager
-def _server(command: Callable[[int], list[str]], path: str, **env: str) -> Iterator[int]:
+def server(command: Callable[[int], list[str]], path: str, **env: str) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -124,16 +125,14 @@ def kernel_gateway() -> Iterator[Run]:
     """On loopback, with one websocket that stays open. Its kernel has no sandbox."""
     import websocket
 
-    token = secrets.token_hex(16)
-
     def command(port: int) -> list[str]:
         options = (f"--KernelGatewayApp.{o}" for o in ("ip=127.0.0.1", f"port={port}"))
         return [sys.executable, "-m", "kernel_gateway", *options]
 
-    with _server(command, f"/api?token={token}", KG_AUTH_TOKEN=token) as port:
+    with server(command, f"/api?token={_TOKEN}", KG_AUTH_TOKEN=_TOKEN) as port:
         kernels = f"127.0.0.1:{port}/api/kernels"
-        with urllib.request.urlopen(f"http://{kernels}?token={token}", b"{}") as answer:
-            url = f"ws://{kernels}/{json.load(answer)['id']}/channels?token={token}"
+        with urllib.request.urlopen(f"http://{kernels}?token={_TOKEN}", b"{}") as answer:
+            url = f"ws://{kernels}/{json.load(answer)['id']}/channels?token={_TOKEN}"
         channels = websocket.create_connection(url, skip_utf8_validation=True)
 
         def run(code: str) -> None:
@@ -156,17 +155,18 @@ def kernel_gateway() -> Iterator[Run]:
 
 
 @contextlib.contextmanager
-def service() -> Iterator[Run]:
-    token = secrets.token_hex(16)
+def service(*flags: str, **env: str) -> Iterator[kernelpool.Pool]:
+    """A client of `kernelpool serve`. A flag may hold `{port}`."""
 
     def command(port: int) -> list[str]:
-        return [sys.executable, "-m", "kernelpool", "serve", f"--port={port}", "--warm=0"]
+        given = (flag.format(port=port) for flag in ("--port={port}", "--warm=0", *flags))
+        return [sys.executable, "-m", "kernelpool", "serve", *given]
 
     with (
-        _server(command, "/readyz", KERNELPOOL_TOKEN=token) as port,
-        kernelpool.connect(f"http://127.0.0.1:{port}", token=token) as pool,
+        server(command, "/readyz", KERNELPOOL_TOKEN=_TOKEN, **env) as port,
+        kernelpool.connect(f"http://127.0.0.1:{port}", token=_TOKEN) as pool,
     ):
-        yield checked(pool.lease("bench"))
+        yield pool
 
 
 @contextlib.contextmanager
