@@ -110,9 +110,10 @@ def _check_environment() -> None:
         if re.fullmatch("AWS_ENDPOINT(_URL(_S3)?)?", name):
             if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", value, re.A):
                 raise ValueError(f"{name} must be like https://s3.example.com:9000.")
-        elif re.fullmatch(r"AWS_(\w*REGION|\w*ACCESS_KEY\w*|SESSION_TOKEN)", name):
-            if value != value.strip() or not value.isprintable():
-                raise ValueError(f"{name} has a line break, or a space at its end or start.")
+        elif re.fullmatch(r"AWS_(\w*REGION|\w*ACCESS_KEY\w*|SESSION_TOKEN)", name) and (
+            value != value.strip() or not value.isprintable()
+        ):
+            raise ValueError(f"{name} has a line break, or a space at its end or start.")
 
 
 def in_parallel(call: Callable[[A], T], items: Iterable[A]) -> Iterator[T]:
