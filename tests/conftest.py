@@ -1,13 +1,16 @@
 import os
 import signal
+import sys
 
 import pytest
 
 from kernelpool import Limits, Pool
 from support import s3, stores
+from support.registry import serve
 
-# No test may ask a public registry.
-os.environ["KERNELPOOL_BASE"] = "host"
+# No test may ask a public registry. Only Linux can supply the host base; elsewhere `make test` has
+# built the image on the default one.
+os.environ["KERNELPOOL_BASE"] = "host" if sys.platform == "linux" else ""
 
 # A shell starts a background job with SIGINT ignored, and the programs under test would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -52,6 +55,13 @@ def store(request, tmp_path):
     if request.param == "folder":
         return stores.FolderFiles(tmp_path / "store")
     return stores.BucketObjects(*map(request.getfixturevalue, ("minio", "bucket")))
+
+
+@pytest.fixture
+def registry(tmp_path_factory):
+    """The host and port of an empty image registry."""
+    with serve(tmp_path_factory.mktemp("registry")) as address:
+        yield address
 
 
 @pytest.fixture(scope="session")

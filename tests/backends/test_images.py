@@ -3,43 +3,17 @@
 from __future__ import annotations
 
 import io
-import json
-import socket
 import subprocess
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from docker.errors import NotFound
 
 from kernelpool.backends.docker import connect
 from kernelpool.errors import BackendError
-from support.daemons import Daemon, wait_until
-from support.needs import need_program
+from support.daemons import Daemon
 
 from .probe import Opener, ask, read_exactly
-
-
-@pytest.fixture
-def registry(tmp_path: Path) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = free.getsockname()
-    name = "{}:{}".format(*address)
-    settings = {"version": "0.1", "storage": {"inmemory": {}}, "http": {"addr": name}}
-    (tmp_path / "config.yml").write_text(json.dumps(settings))
-
-    def listening() -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(address) == 0
-
-    command = [need_program("docker-registry"), "serve", str(tmp_path / "config.yml")]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            wait_until(listening, "the registry")
-            yield name
-        finally:
-            server.kill()
 
 
 async def test_missing_image_is_pulled_and_pulled_again_if_it_is_removed(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import os
 import socket
 import subprocess
 import uuid
@@ -13,7 +14,10 @@ from pathlib import Path
 import docker
 import pytest
 
+from kernelpool.backends.docker import connect
 from kernelpool.image import build, recipe
+from support.daemons import MACHINE
+from support.needs import need_host_base
 
 
 class Index:
@@ -58,7 +62,7 @@ class Index:
 
 @pytest.fixture(scope="session")
 def client() -> Iterator[docker.APIClient]:
-    with docker.APIClient(version="auto", **docker.utils.kwargs_from_env()) as client:
+    with connect(MACHINE) as client:
         yield client
 
 
@@ -72,8 +76,8 @@ def closed_port() -> Iterator[int]:
 
 @pytest.fixture(autouse=True)
 def no_public_registry(monkeypatch: pytest.MonkeyPatch, closed_port: int) -> None:
-    monkeypatch.setenv("KERNELPOOL_BASE", "host")
-    monkeypatch.setattr(build, "DEFAULT_BASE", f"127.0.0.1:{closed_port}/python:3.12-slim")
+    if os.environ["KERNELPOOL_BASE"] == "host":  # else the default image is on the default base
+        monkeypatch.setattr(build, "DEFAULT_BASE", f"127.0.0.1:{closed_port}/python:3.12-slim")
 
 
 @pytest.fixture
@@ -101,6 +105,7 @@ def tiny(
     index: Index, label: str, monkeypatch: pytest.MonkeyPatch, tmp_path: Path
 ) -> recipe.Recipe:
     """The real recipe, with pins of nothing but pip and alpha 1.0."""
+    need_host_base()
     index.add("alpha", "1.0")
     files = dict(recipe.load().files)
     files["minimal.txt"] = f"{index.add_pip()}\n".encode()

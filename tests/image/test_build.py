@@ -3,7 +3,6 @@
 import io
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import tarfile
@@ -16,7 +15,6 @@ import pytest
 
 from kernelpool.errors import BackendError
 from kernelpool.image import build, build_image, engine, ensure_image, hostbase
-from support.needs import need_program
 
 RACER = """
 import os, pickle, sys, docker
@@ -32,29 +30,6 @@ def ensure(_):
 
 print(*ThreadPoolExecutor(2).map(ensure, range(2)))
 """
-
-
-@pytest.fixture
-def registry(tmp_path):
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{holder.getsockname()[1]}"
-    settings = tmp_path / "registry.yml"
-    settings.write_text(
-        f"version: 0.1\nhttp: {{addr: '{address}'}}\n"
-        f"storage: {{filesystem: {{rootdirectory: '{tmp_path / 'registry'}'}}}}\n"
-    )
-    with subprocess.Popen(
-        [need_program("docker-registry"), "serve", settings],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as server:
-        try:
-            assert any("listening on" in line for line in server.stderr)
-            yield address
-        finally:
-            server.kill()
 
 
 def import_base(client, label, archive, repository=None):

@@ -4,7 +4,6 @@ import httpx
 import pytest
 from cli.conftest import cli  # noqa: F401
 from image.conftest import client, closed_port, index, label, tiny  # noqa: F401
-from image.test_build import registry  # noqa: F401
 
 from kernelpool.image import ensure_image
 

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from kernelpool.image import hostbase
+
 _SYSTEM_PATH = "/usr/sbin:/sbin"
 
 
@@ -18,6 +20,11 @@ def _lack(what):
 def need_root():
     if os.getuid() != 0:
         _lack("root")
+
+
+def need_host_base():
+    if obstacle := hostbase.obstacle():
+        _lack(f"the host base, and {obstacle}")
 
 
 def need_program(*names):

@@ -118,13 +118,16 @@ def base_name(given: str | None) -> str | None:
 
 
 def _find(client: docker.APIClient, files: recipe.Recipe, name: str | None) -> str | None:
-    platform = engine.own_platform(client)
-    image = None if name == HOST else engine.image_id(client, name or DEFAULT_BASE, platform)
-    if image is None and name not in (None, HOST):
-        return None
-    # Without the default base, an earlier fall-back counts, or each start would wait for the
-    # registry again.
-    tag = files.tag(_Base(name or DEFAULT_BASE, platform, image).identity)
+    base = _Base(HOST, platforms.of_host(), None)
+    if name != HOST:
+        platform = engine.own_platform(client)
+        if image := engine.image_id(client, name or DEFAULT_BASE, platform):
+            base = _Base(name or DEFAULT_BASE, platform, image)
+        elif name is not None:
+            return None
+        # Without the default base, an earlier fall-back counts, or each start would wait for the
+        # registry again.
+    tag = files.tag(base.identity)
     return tag if engine.image_id(client, tag) else None
 
 
@@ -170,8 +173,8 @@ def _build(
     with _base_image(client, base, display, scratch) as image:
         target = engine.probe(client, image, base.platform, base.name)
         # An engine lets a pull pass whose image comes for another platform only.
-        if (found := platforms.of_machine(target.markers["platform_machine"])) != base.platform:
-            raise BackendError(f"The base {base.name} is {found}, not {base.platform}. {_OTHER}")
+        if not target or platforms.of_machine(target.markers["platform_machine"]) != base.platform:
+            raise BackendError(f"The base {base.name} is not for {base.platform}. {_OTHER}")
         display.step(f"Fetching wheels for {target}")
         wanted = custom or requirements.Wanted()
         fetched = wheels.fetch(files.pins, wanted, target, scratch / "wheels", display.detail)

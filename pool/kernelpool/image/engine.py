@@ -91,8 +91,9 @@ def _try_pull(
 
 def error_in(event: Mapping[str, Any]) -> str | None:
     """Of one message in a stream of progress. Docker has deprecated "error" for "errorDetail"."""
-    text = (event.get("errorDetail") or {}).get("message") or event.get("error")
-    return _one_line(text) if text else None
+    detail = event.get("errorDetail") or {}
+    text = detail.get("message") or event.get("error") or detail
+    return _one_line(str(text)) if text else None
 
 
 def import_filesystem(client: docker.APIClient, archive: Path) -> str:
@@ -110,25 +111,28 @@ def import_filesystem(client: docker.APIClient, archive: Path) -> str:
     return str(last["status"])
 
 
-def probe(client: docker.APIClient, image: str, platform: str, name: str) -> Target:
-    """Ask the base's own interpreter what it is."""
+def probe(client: docker.APIClient, image: str, platform: str, name: str) -> Target | None:
+    """Ask the base's own interpreter what it is. None if it does not come for that platform."""
     causes = []
     for python in ("python", "python3"):
         with _translated(f"run the base {name}"):
-            container = client.create_container(
-                image,
-                platform=platform,
-                entrypoint=[python, "-c", PROBE],
-                user="0:0",
-                network_disabled=True,
-                use_config_proxy=False,
-                host_config=client.create_host_config(
-                    network_mode="none",
-                    cap_drop=["ALL"],
-                    # The engine's default driver may keep no log to read back.
-                    log_config=docker.types.LogConfig(type="json-file"),
-                ),
-            )["Id"]
+            try:
+                container = client.create_container(
+                    image,
+                    platform=platform,
+                    entrypoint=[python, "-c", PROBE],
+                    user="0:0",
+                    network_disabled=True,
+                    use_config_proxy=False,
+                    host_config=client.create_host_config(
+                        network_mode="none",
+                        cap_drop=["ALL"],
+                        # The engine's default driver may keep no log to read back.
+                        log_config=docker.types.LogConfig(type="json-file"),
+                    ),
+                )["Id"]
+            except docker.errors.NotFound:  # the image itself was there a moment ago
+                return None
             try:
                 client.start(container)
                 if client.wait(container, timeout=_PROBE_SECONDS)["StatusCode"] == 0:
