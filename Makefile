@@ -1,11 +1,11 @@
 # Each target does its own set-up, in .venv. It needs Python 3.10+, and Docker, Podman or Linux.
+# `make PYTHON=...` names the Python; otherwise one is looked for.
 
-PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test test-unit lint bench soak crash-test fuzz test-builds test-cgroup2 test-kubernetes
-.PHONY: test-docker28 failover-test
+.PHONY: test-docker28 failover-test test-windows
 .PHONY: test-large-files test-image test-image-embedded test-snapshots test-tools test-open-webui
 
 help:  ## List the targets
@@ -16,10 +16,14 @@ demo: .venv/.package  ## Run the demo
 	@$(BIN)/kernelpool demo
 	@printf '\nTo have the kernelpool command in this shell:  . .venv/bin/activate\n'
 
+# As in tests/conftest.py. Only Linux can supply the host base; elsewhere the default one is pulled.
+TEST_BASE = $(if $(filter Linux,$(shell uname)),host)
+
 test: test-tools  ## Run the tests
 	options=$$($(BIN)/python scripts/ensure-engine --for-tests) && \
-	KERNELPOOL_BASE=host $(MAKE) -j 2 test-image test-image-embedded && \
-	KERNELPOOL_BASE=host $(MAKE) test-snapshots && \
+	export KERNELPOOL_BASE=$(TEST_BASE) && \
+	$(MAKE) -j 2 test-image test-image-embedded && \
+	$(MAKE) test-snapshots && \
 	$(BIN)/python -m pytest -n 3 --dist loadfile -m "not slow" $$options
 
 # It leaves out the tests of third-party clients, whose imports are slow.
@@ -51,7 +55,7 @@ bench: .venv-bench/.made test-tools  ## Run the benchmarks
 
 # Its own environment, so that the bare kernel has the same packages as the sandbox.
 .venv-bench/.made: pyproject.toml kernel_image/requirements.txt .venv/.made
-	"$(PYTHON)" -m venv .venv-bench
+	$(BIN)/python -m venv .venv-bench
 	$(BIN)/python -m pip --python .venv-bench/bin/python install --quiet \
 	  -c kernel_image/requirements.txt -e '.[server,s3]' --group bench
 	@touch $@
@@ -80,6 +84,9 @@ test-cgroup2: .venv/.dev  ## Run the tests of the limits on cgroup v2
 test-kubernetes: .venv/.dev  ## Run the tests on a one-node cluster, as root
 	tests/slow/kubernetes/run
 
+test-windows: .venv/.dev  ## Run the HTTP client on Windows' Python; it needs Wine and micromamba
+	$(BIN)/python -m pytest -m slow tests/server/test_windows.py
+
 test-open-webui: test-tools  ## Drive Open WebUI in a browser against a service, as root
 	tests/slow/open_webui/run
 
@@ -95,14 +102,9 @@ test-tools: .venv/.dev
 	scripts/install-test-tools
 
 .venv/.made:
-	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null || { \
-	  echo "$(PYTHON) is missing or older than 3.10. Name another: make PYTHON=python3.12" >&2; \
-	  exit 1; }
-	@"$(PYTHON)" -c 'import ensurepip, venv' 2>/dev/null || { \
-	  echo "$(PYTHON) cannot make a virtual environment." \
-	    "On Debian or Ubuntu: sudo apt install python3-venv" >&2; \
-	  exit 1; }
-	$(BIN)/python -m pip --version >/dev/null 2>&1 || "$(PYTHON)" -m venv .venv
+	@$(BIN)/python -m pip --version >/dev/null 2>&1 || { \
+	  python=$$(sh scripts/find-python "$(PYTHON)") && echo "$$python -m venv .venv" && \
+	  "$$python" -m venv .venv; }
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check "pip>=25.1"
 	@touch $@
 

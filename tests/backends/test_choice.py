@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -157,3 +159,43 @@ def test_make_otherwise_stops_with_one_line(tmp_path, machine, words):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert words in done.stderr
     assert not (tmp_path / "asked").exists()
+
+
+@pytest.fixture
+def podman_machine(monkeypatch, tmp_path):
+    """A Mac whose `podman` answers as Podman 5's source says."""
+
+    def install(*machines):
+        listing = json.dumps([{"Name": name, "Running": name == "running"} for name in machines])
+        inspected = json.dumps([{"ConnectionInfo": {"PodmanSocket": {"Path": "%s"}}}])
+        program = tmp_path / "podman"
+        program.write_text(
+            f"#!/bin/sh\ncase $2 in list) echo '{listing}';;\n"
+            f"""inspect) printf '{inspected}' "{tmp_path}/${{3:-default}}.sock";; esac\n"""
+        )
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        for module in (endpoint, choice):
+            monkeypatch.setattr(
+                module, "sys", SimpleNamespace(**vars(sys) | {"platform": "darwin"})
+            )
+
+    return install
+
+
+async def test_on_macos_the_running_podman_machine_is_found(podman_machine, tmp_path):
+    with Podman() as podman:
+        podman_machine("default", "running")
+        (tmp_path / "running.sock").symlink_to(podman.url.removeprefix("unix://"))
+        for name in ("auto", "podman"):
+            reached = await (await create_backend(name).find()).reach()
+            assert (reached.product, reached.path) == ("Podman", f"{tmp_path}/running.sock")
+
+
+async def test_on_macos_a_stopped_podman_machine_gets_its_own_fix(podman_machine, tmp_path):
+    podman_machine("default")
+    with pytest.raises(BackendError, match=r"default\.sock.*podman machine start"):
+        await create_backend("podman").find()
+    (tmp_path / "podman").write_text("#!/bin/sh\necho no machine >&2; exit 125")
+    with pytest.raises(BackendError, match=r"Nothing here can run a sandbox.*podman machine start"):
+        await create_backend("auto").find()

@@ -10,11 +10,13 @@ from pathlib import Path
 import pytest
 
 from kernelpool.image import engine, hostbase
+from support.needs import need_host_base
 
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     """The base of a private copy of this Python, installed under a strict umask and lived in."""
+    need_host_base()
     prefix = tmp_path_factory.mktemp("python")
     stdlib = Path(sysconfig.get_path("stdlib"))
     home = prefix / sys.platlibdir / stdlib.name

@@ -17,7 +17,7 @@ from kernelpool.backends import docker
 from kernelpool.image import ensure_image, hostbase
 from support import containers
 from support.cells import evaluate
-from support.needs import need_program
+from support.needs import need_host_base, need_program
 from support.server import TOKEN
 from support.waiting import eventually
 
@@ -46,6 +46,7 @@ def checkout(tmp_path):
 @pytest.fixture
 def base(tmp_path):
     """This machine's Python and pip, in place of the registry's image."""
+    need_host_base()
     archive, name = tmp_path / "base.tar", f"kernelpool-test-{secrets.token_hex(4)}"
     hostbase.write(archive)
     with tarfile.open(archive, "a") as tar:

@@ -103,7 +103,8 @@ class Command:
     def __init__(self, folder, *arguments, env=None, port=0):
         self._log = tempfile.NamedTemporaryFile("r", dir=folder)  # noqa: SIM115
         given = {name: text for name, text in os.environ.items() if "KERNELPOOL" not in name}
-        cheap = {"KERNELPOOL_BASE": "host", "KERNELPOOL_PRELOAD": "none", "KERNELPOOL_WARM": "0"}
+        given["KERNELPOOL_BASE"] = os.environ.get("KERNELPOOL_BASE", "host")
+        cheap = {"KERNELPOOL_PRELOAD": "none", "KERNELPOOL_WARM": "0"}
         with open(self._log.name, "a") as log:
             self.process = subprocess.Popen(
                 [

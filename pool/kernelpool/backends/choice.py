@@ -107,6 +107,8 @@ async def _first_usable(owner: str) -> Backend:
             )
             return embedded()
         fixes += f"; or install a runtime for the embedded backend ({INSTALL})"
+    else:
+        fixes += " (podman machine start)"
     raise BackendError(
         f"Nothing here can run a sandbox: Docker is not running at {find_endpoint().url}, nor "
         f"Podman at {find_podman().url}. {fixes}; or set DOCKER_HOST to a running engine."
