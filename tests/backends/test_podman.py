@@ -169,6 +169,12 @@ async def test_every_limit_is_applied_on_cgroup2(
     assert await ask(sandbox, "len([open('/dev/null') for _ in range(64)])") == "EMFILE"
 
 
+async def test_rootless_service_is_not_said_to_apply_apparmor(open_backend, as_on_cgroup2, alter):
+    as_on_cgroup2(rootless=True)
+    alter("/info", lambda info: info["SecurityOptions"].append("name=apparmor"))
+    assert (await open_backend()).engine.facts["apparmor"] == "none"
+
+
 async def test_waived_limit_with_no_controller_is_not_sent(daemon, open_backend, as_on_cgroup2):
     as_on_cgroup2(rootless=True, cgroupControllers=["cpu", "pids"])
     sandbox = await (await open_backend(waive=frozenset({"memory", "swap"}))).start()

@@ -63,6 +63,7 @@ def correct_host(host: Host, own_info: Mapping[str, Any], spec: Spec) -> Host:
         lacks=frozenset(lacks),
         cgroup=facts["cgroupVersion"] if controllers else "none",
         user_namespace="rootless" if rootless else host.user_namespace,
+        apparmor=host.apparmor and not rootless,  # it lists AppArmor even where it applies none
         cpu_shares=False,  # it cannot raise a share through this API, so none is lowered
         podman=True,
     )
