@@ -6,6 +6,7 @@ import asyncio
 import logging
 import os
 import platform
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -99,7 +100,7 @@ def _own_facts(options: Options) -> dict[str, str]:
         "kernelpool": version("kernelpool"),
         "python": f"{platform.python_implementation()} {platform.python_version()}",
         "system": system,
-        "user": "root" if os.name == "posix" and os.geteuid() == 0 else "not root",
+        "user": "root" if sys.platform != "win32" and os.geteuid() == 0 else "not root",
         # Only their names, as a value may be a secret.
         "settings given": ", ".join(sorted(options)) or "none",
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Literal
@@ -101,7 +102,9 @@ class SetupError(BackendError, ValueError):
 
 def install_command(extra: str) -> str:
     """The fix for a missing extra. A bare `pip` may belong to another environment."""
-    return f'{shlex.quote(sys.executable)} -m pip install "kernelpool[{extra}]"'
+    python = sys.executable
+    quoted = subprocess.list2cmdline([python]) if sys.platform == "win32" else shlex.quote(python)
+    return f'{quoted} -m pip install "kernelpool[{extra}]"'
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import errno
 import os
 import posixpath
 import re
+from pathlib import PurePath
 from typing import Any
 
 from ..kernel_image.guest import frames
@@ -28,7 +29,7 @@ def is_relative_path(path: str) -> bool:
 
 def workspace_path(path: str | os.PathLike[str]) -> str:
     """The caller's path, relative to the workspace; the workspace itself is ""."""
-    given = os.fspath(path)
+    given = path.as_posix() if isinstance(path, PurePath) else os.fspath(path)
     if not isinstance(given, str):
         raise TypeError(f"A path must be text, not {type(given).__name__}.")
     if _IMPOSSIBLE.search(given):

@@ -15,7 +15,8 @@ from ..errors import (
     ProfileNotAllowed,
 )
 
-_ERRNOS = {name: number for number, name in errno.errorcode.items()}
+# Not from errno.errorcode, in which Windows has ETIMEDOUT and others only as WSAETIMEDOUT.
+_ERRNOS = {name: number for name, number in vars(errno).items() if name.startswith("E")}
 
 
 class NotFound(BackendError):

@@ -8,6 +8,7 @@ import contextlib
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -130,10 +131,12 @@ class RemoteSession:
         return book
 
     async def checkpoint(self) -> Checkpoint:
-        with tempfile.NamedTemporaryFile() as file:
-            async with self._turn, self._open("GET", "/checkpoint") as reply:
-                await write_in_thread(reply.aiter_raw(), file)
-            return await in_thread(lambda: Checkpoint.load(file.name))
+        # Windows cannot open a NamedTemporaryFile a second time.
+        with tempfile.TemporaryDirectory() as folder:
+            with (path := Path(folder, "checkpoint")).open("wb") as file:
+                async with self._turn, self._open("GET", "/checkpoint") as reply:
+                    await write_in_thread(reply.aiter_raw(), file)
+            return await in_thread(lambda: Checkpoint.load(path))
 
     async def fork(self, key: str | None) -> RemoteSession:
         async with self._turn:

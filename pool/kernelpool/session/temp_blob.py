@@ -6,7 +6,9 @@ So no path from a sandbox is ever a path on the host, and nothing is left when t
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
@@ -16,6 +18,26 @@ from ..limits import KIB
 from ..tasks import in_thread, read_in_thread
 
 _SMALL = 64 * KIB  # to move less through the page cache costs less than the switch to a thread
+
+if sys.platform == "win32":  # which has neither call
+    _position = threading.Lock()
+
+    def _pread(fd: int, size: int, offset: int) -> bytes:
+        with _position:
+            os.lseek(fd, offset, os.SEEK_SET)
+            return os.read(fd, size)
+
+    def _pwrite(fd: int, data: memoryview, offset: int) -> int:
+        with _position:
+            os.lseek(fd, offset, os.SEEK_SET)
+            return os.write(fd, data)
+else:
+
+    def _pread(fd: int, size: int, offset: int) -> bytes:
+        return os.pread(fd, size, offset)
+
+    def _pwrite(fd: int, data: memoryview, offset: int) -> int:
+        return os.pwrite(fd, data, offset)
 
 
 class HostError(OSError):
@@ -37,7 +59,7 @@ class Blob:
                     self.fd = os.dup(file.fileno())
                 weakref.finalize(self, os.close, self.fd).atexit = False
             while view:
-                written = os.pwrite(self.fd, view, self.size)
+                written = _pwrite(self.fd, view, self.size)
                 self.size, view = self.size + written, view[written:]
         except OSError as error:
             message = f"{error.strerror} in the host's temporary folder. Make room, or set TMPDIR"
@@ -65,9 +87,12 @@ class Span(NamedTuple):
     start: int
     size: int
 
+    def read(self, offset: int, size: int) -> bytes:
+        return _pread(self.blob.fd, size, self.start + offset)
+
     def chunks(self) -> Iterator[bytes]:
         for offset in range(0, self.size, CHUNK):
-            yield os.pread(self.blob.fd, min(CHUNK, self.size - offset), self.start + offset)
+            yield self.read(offset, min(CHUNK, self.size - offset))
 
     async def stream(self) -> AsyncIterator[bytes]:
         """`chunks`, for the event loop."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ..errors import Closed, check_process, pool_closed
@@ -15,6 +16,9 @@ from ..relay import OnOutput, Running, Start, begin
 from ..result import Output
 
 T = TypeVar("T")
+
+# On Windows, Ctrl-C does not end a wait: it is raised once the wait is over.
+_WAIT_SECONDS = 0.1 if sys.platform == "win32" else None
 
 
 def documented_as(twin: type) -> Callable[[type[T]], type[T]]:
@@ -27,6 +31,14 @@ def documented_as(twin: type) -> Callable[[type[T]], type[T]]:
         return cls
 
     return decorate
+
+
+def _take(queue: SimpleQueue[T]) -> T:
+    while True:
+        try:
+            return queue.get(timeout=_WAIT_SECONDS)
+        except Empty:
+            continue
 
 
 class Portal:
@@ -99,7 +111,7 @@ class Portal:
 
         try:
             self.post(on_loop)
-            while isinstance(event := events.get(), dict):
+            while isinstance(event := _take(events), dict):
                 assert on_output is not None
                 on_output(event)
         except BaseException:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import os
 from collections.abc import Iterator
 
 from ...limits import MIB
@@ -51,7 +50,7 @@ def _blocks(stream: Span) -> Iterator[tuple[int, int, bool]]:
     """Where each block starts and ends, with its length, and whether it ends a record."""
     start = 0
     for _ in range(_MAX_BLOCKS):
-        length = int.from_bytes(_read(stream, start, 4), "big")
+        length = int.from_bytes(stream.read(start, 4), "big")
         is_last = length in _RECORD_ENDS
         if (end := start + 4 + (0 if is_last else length)) > stream.size:
             return
@@ -59,15 +58,11 @@ def _blocks(stream: Span) -> Iterator[tuple[int, int, bool]]:
         start = end
 
 
-def _read(stream: Span, start: int, size: int) -> bytes:
-    return os.pread(stream.blob.fd, size, stream.start + start)
-
-
 def unsaved(stream: Span) -> tuple[tuple[str, str], ...]:
     """The variables that the stream's header says it lacks."""
-    length = int.from_bytes(_read(stream, 0, 4), "big")
+    length = int.from_bytes(stream.read(0, 4), "big")
     try:
-        return named_reasons(json.loads(_read(stream, 4, min(length, _MAX_HEADER)))["lost"])
+        return named_reasons(json.loads(stream.read(4, min(length, _MAX_HEADER)))["lost"])
     except (ValueError, LookupError, TypeError, RecursionError):
         return ()
 

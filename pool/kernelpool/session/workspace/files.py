@@ -125,16 +125,17 @@ class AsyncFiles:
         if destination is None and not name:
             raise ValueError("Give a destination folder to download the whole workspace into.")
         base = name.rpartition("/")[2]
-        target = Path(base) if destination is None else Path(destination).expanduser()
+        target = Path("" if destination is None else destination).expanduser()
 
         async def work(transfer: FileTransfer) -> Path:
             entries, skipped = await transfer.list(name, deep=True)
             if skipped:
                 raise LimitExceeded(f"{path} has too many files, or too long a path.")
             is_one = _is_one_file(entries)
-            into = destination is not None and (target.is_dir() or str(destination).endswith("/"))
+            into = target.is_dir() or str(destination).endswith(("/", os.sep))
             # A cell can make "report.csv" a folder, and so choose which files there are replaced.
-            root = target / base if into and (is_one or "." in base) else target
+            keeps_name = destination is None or (into and (is_one or "." in base))
+            root = upload_download.inside(target, base) if keeps_name else target
             files = {join(name, e.path): e for e in entries if is_one or e.is_file}
             check_size(self._workspace, path, sum(file.size for file in files.values()))
             writer = upload_download.DownloadWriter(root)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
+import re
 import secrets
 import stat
+import sys
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import IO, BinaryIO
@@ -21,6 +22,13 @@ from ...tasks import in_thread
 # A switch to a thread costs more than a small file does, so several share one.
 _BATCH = 64
 _SMALL = 16 * KIB
+
+# Windows reads these as a path, a stream or a device, or drops a part of them.
+_NOT_ON_WINDOWS = re.compile(
+    r'[\\:*?"<>|\0-\x1f]|[. ]\Z|\A(CON|CONIN\$|CONOUT\$|PRN|AUX|NUL|(COM|LPT)[1-9¹²³]) *(\.|\Z)',
+    re.IGNORECASE,
+)
+_JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT
 
 
 def plan_upload(source: Path, target: str, most: int) -> list[tuple[Entry, Path]]:
@@ -93,9 +101,9 @@ class DownloadWriter:
         path = self._root
         path.mkdir(parents=True, exist_ok=True)
         for part in filter(None, relative.split("/")):
-            path = _child(path, part)
+            path = inside(path, part)
             # The sandbox chooses the names, and could choose that of a link which is already here.
-            if path.is_symlink():
+            if _is_link(path):
                 raise PermissionError(errno.EACCES, "A download does not follow links", str(path))
             path.mkdir(exist_ok=True)
         return path
@@ -121,7 +129,7 @@ class DownloadWriter:
             self.discard()
             if relative:
                 parent, _, name = relative.rpartition("/")
-                self._target = _child(self.folder(parent), name)
+                self._target = inside(self.folder(parent), name)
             else:
                 self._target = self._root
                 self._root.parent.mkdir(parents=True, exist_ok=True)
@@ -143,7 +151,17 @@ class DownloadWriter:
             path.unlink(missing_ok=True)
 
 
-def _child(folder: Path, name: str) -> Path:
-    if os.name == "nt" and ("\\" in name or ":" in name):
-        raise OSError(errno.EINVAL, "Windows would read this name as a path", name)
+def inside(folder: Path, name: str) -> Path:
+    """`name` is one part of a path, which a cell may have chosen."""
+    if sys.platform == "win32" and _NOT_ON_WINDOWS.search(name):
+        message = "No file on Windows can have this name; rename it, or use files.read()"
+        raise OSError(errno.EINVAL, message, name)
     return folder / name
+
+
+def _is_link(path: Path) -> bool:
+    try:
+        info = path.lstat()
+    except FileNotFoundError:
+        return False
+    return stat.S_ISLNK(info.st_mode) or getattr(info, "st_reparse_tag", 0) == _JUNCTION
