@@ -33,7 +33,7 @@ class Hibernator:
         idle = [
             session
             for session in live
-            if session.key is not None
+            if session.sleeps
             and session not in self.suspending
             and not (session.expiry.calls or session.slot.is_busy or session.processes.at_risk())
             and now - session.expiry.last_used >= LEAST_IDLE_SECONDS

@@ -105,12 +105,19 @@ class Leases:
         # A session that is beginning has its key in the store already.
         if stored and key not in self._beginning and not self._closed:
             return self._sleeping(key, stored)
+        known = self._by_key.get(key)
+        if self._store.tag and known and known.lifecycle.state is State.SUSPENDED and not stored:
+            known.end("moved")  # another replica has closed it
         return self._by_key.get(key)
 
     def _sleeping(self, key: str, stored: StoredLease) -> LocalSession:
         """The handle on what the store holds under this key."""
         known = self._by_key.get(key)
-        if known and (known.id == stored.id or known.lifecycle.state is not State.SUSPENDED):
+        if known and known.lifecycle.state is not State.SUSPENDED:
+            return known
+        if known and known.id == stored.id:
+            if stored.arguments.metadata:  # which another pool may have changed
+                known.arguments = stored.arguments
             return known
         if known:  # another pool closed it, and used its key again
             known.end("superseded")
@@ -318,7 +325,7 @@ class Leases:
         self._observers.emit(Event("cell", session, result.status, result.seconds, result.usage))
 
     def session_idle(self, session: LocalSession) -> None:
-        if self._store and session.key is not None:
+        if self._store and session.sleeps:
             session.expiry.start()  # in case it stays awake
             self.hibernator.suspend(session, insist=True)
         else:

@@ -76,6 +76,10 @@ class SessionOwner(Protocol):
     def session_closed(self, session: LocalSession, closed: Closed) -> None: ...
 
 
+def _for_another(state: SavedState) -> SavedState:
+    return replace(state, born=None, new=False, arguments=LeaseArguments())
+
+
 class LocalSession:
     def __init__(
         self,
@@ -101,6 +105,7 @@ class LocalSession:
         self.workspace = LocalWorkspace(settings, self)
         self.files = AsyncFiles(self.workspace)
         self.on_close: list[Callable[[], object]] = []
+        self.sleeps = key is not None  # when it is idle or room is short, if there is a store
         self._tasks = tasks
         self._owner = owner
         self._pid = os.getpid()
@@ -390,6 +395,27 @@ class LocalSession:
         async with self._captured("checkpoint") as state:
             return Checkpoint(state)
 
+    async def stored_checkpoint(self) -> Checkpoint | None:
+        """That of a sleeping session, which stays asleep. None if it has to be woken for one."""
+        with self.in_use(), self._unless_superseded():
+            if not (self._store and self.lifecycle.state is State.SUSPENDED):
+                return None
+            state = await self._store.copy()
+            return Checkpoint(_for_another(state)) if state else None
+
+    async def set_metadata(self, metadata: Mapping[str, str]) -> None:
+        """It is in the store when this returns. A session that sleeps stays asleep."""
+        with self.in_use(), self._unless_superseded():
+            earlier, wanted = self.arguments, replace(self.arguments, metadata=metadata)
+            self.arguments = wanted  # or a save that comes next would undo it
+            try:
+                if self._store:
+                    await self._store.amend(wanted)
+            except BaseException:
+                self.arguments = earlier
+                raise
+            self.arguments = wanted  # a read that came first may have undone it
+
     async def fork(self, key: str | None) -> LocalSession:
         async with contextlib.AsyncExitStack() as turn:
             state = await turn.enter_async_context(self._captured("fork"))
@@ -412,7 +438,7 @@ class LocalSession:
                         "Delete the large ones, or raise the limits."
                     ) from None
                 self._autosave.report_failures(saved=state.variables)
-                yield replace(state, born=None, new=False, arguments=LeaseArguments())
+                yield _for_another(state)
 
     def _inherit(self, state: SavedState) -> None:
         self._history = History(state.history)

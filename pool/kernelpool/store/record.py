@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 from ..arguments import LeaseArguments
 from ..backends.threads import in_daemon_thread
 from ..config import Settings, is_bucket
-from ..errors import Closed, StoreError, needs_s3
+from ..errors import Closed, KeyInUse, StoreError, needs_s3
 from ..kernel.transfer import SandboxEnded
 from ..limits import MIB
 from ..session.notices import SUPERSEDED
@@ -48,6 +49,7 @@ def create_storage(settings: Settings) -> Storage:
 class Store:
     def __init__(self, settings: Settings, tasks: Tasks) -> None:
         self.storage = create_storage(settings)
+        self.renew_seconds = min(3600.0, (settings.store_expiry or 3600.0) / 10)
         self.tag = ""  # begins the lease ids of sessions with no key, so that replicas find them
         self._tasks = tasks
         self._records: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
@@ -242,6 +244,33 @@ class Record:
 
         self._size = state.size
         await self._write(lease, job, state.size)
+
+    def _amend(self, lease: str, arguments: LeaseArguments) -> None:
+        was_owner, claim = bool(self._claim_of(lease)), self._take(lease)
+        try:
+            claim.amend(arguments)
+        finally:
+            if not was_owner:
+                self._release(lease, claim.head.status if claim.head else None)
+
+    async def amend(self, lease: str, arguments: LeaseArguments) -> None:
+        await self._queue(partial(self._amend, lease, arguments), "written")
+
+    async def copy(self, lease: str) -> Stored | None:
+        def job() -> Stored | None:
+            _check_lease(head := self._storage.head(self._home), lease)
+            if not (head and head.manifest and head.status == "asleep"):
+                return None
+            try:
+                state = head.load()
+            except ValueError:  # it woke and was saved again, or waking will name the damage
+                return None
+            if time.time() - head.saved_at > self._store.renew_seconds:
+                with contextlib.suppress(KeyInUse):
+                    self._amend(lease, head.manifest.arguments)
+            return Stored(state, head.status)
+
+        return await self._queue(job, "read", max(self._size, 64 * MIB))
 
     def writer(self, lease: str) -> StoreWriter:
         read: Read | None = None

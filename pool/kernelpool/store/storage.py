@@ -15,7 +15,9 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import replace
 
+from ..arguments import LeaseArguments
 from ..config import Settings
 from ..errors import KeyInUse
 from ..limits import format_size, parse_size
@@ -189,7 +191,8 @@ class Claim(ABC):
         self.lost: Future[None] = Future()  # done if the key passes to another pool meanwhile
         self._storage, self._home = storage, home
         self._jobs = jobs  # the size of each, by id
-        self._blobs = head.manifest.blobs if head and head.manifest else {}
+        self._manifest = head.manifest if head else None
+        self._blobs = self._manifest.blobs if self._manifest else {}
         self._unlisted: set[str] = set()  # blobs that we have written, and the manifest lacks
         self._in_use: weakref.WeakValueDictionary[str, StoredBlob] = weakref.WeakValueDictionary()
         self._packer: Packer | None = None
@@ -272,7 +275,16 @@ class Claim(ABC):
             self.put(read(Ref(name, size)))
         self._write_manifest(manifest)
 
+    def amend(self, arguments: LeaseArguments) -> None:
+        """Save the same state again, with these arguments. It then counts as just saved."""
+        if manifest := self._manifest:
+            self._begin_save()
+            about = manifest.about | {"arguments": arguments.given()}
+            self._write_manifest(manifest := replace(manifest, about=about))
+            self._storage.set_size(self._home, len(manifest.encode()) + self._size())
+
     def _listed(self, manifest: Manifest | None) -> None:
+        self._manifest = manifest
         self._unlisted.update(self._blobs)
         self._blobs = manifest.blobs if manifest else {}
         self._unlisted.difference_update(self._blobs)

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
+from ...arguments import LeaseArguments
 from ...config import Settings
 from ...errors import Closed, StoreError
 from ...result import Result
@@ -66,6 +67,13 @@ class Persistence:
     async def browse(self) -> StoredView | None:
         view = await self._record.browse(self._lease)
         return view if view and not is_too_old(view.state, self._settings) else None
+
+    async def copy(self) -> SavedState | None:
+        stored = await self._record.copy(self._lease)
+        return stored.outcome(self._settings)[0] if stored else None
+
+    async def amend(self, arguments: LeaseArguments) -> None:
+        await self._record.amend(self._lease, arguments)
 
     async def save(self, state: SavedState, *, or_clear: bool = False) -> None:
         """The caller has the lock."""

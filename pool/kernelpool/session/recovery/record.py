@@ -78,6 +78,13 @@ class SessionRecord(Protocol):
     async def save(self, lease: str, state: SavedState, *, or_clear: bool = False) -> None:
         """The owner's. With `or_clear`, nothing earlier stays, and it is enough that it goes."""
 
+    async def amend(self, lease: str, arguments: LeaseArguments) -> None:
+        """Replace only the stored arguments. The caller need not be the owner."""
+
+    async def copy(self, lease: str) -> Stored | None:
+        """A sleeping session's whole state, which any number of pools can read at once. It counts
+        as a use, for the store's expiry. None if only waking the session can tell what it holds."""
+
     async def load_jobs(self, lease: str) -> list[bytes]:
         """The record of each job, in any order. The caller need not be the owner."""
 
