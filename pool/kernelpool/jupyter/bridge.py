@@ -18,7 +18,8 @@ fault in a request gets an error reply.
 
 `state` is "starting", "idle", "busy", "restarting" or "dead", and `last_activity` a UTC datetime.
 The future `closed` is done once the bridge is dead: after `close()`, a `shutdown_request` without
-`restart`, or a request that found the lease ended.
+`restart`, or a request that found the lease ended. After `leave()` it is done too, and if
+`has_moved`, the session goes on in another pool.
 """
 
 from __future__ import annotations
@@ -79,6 +80,7 @@ class Bridge:
     ) -> None:
         self.session = session
         self.state = "starting"
+        self.has_moved = False
         self.last_activity = datetime.now(timezone.utc)
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._publish = publish
@@ -136,19 +138,34 @@ class Bridge:
 
     async def close(self) -> None:
         await self.session.close()
+        await self.leave()
+
+    async def leave(self) -> None:
+        """Stop serving a session that has ended, or that sleeps."""
         async with self._turn:  # the running cell ends at once, and still gets its reply
             self._shut_down()
 
     def close_soon(self) -> None:
         self._tasks.spawn(self.close())
 
+    def leave_soon(self) -> None:
+        self._note_move()  # now, as the session may wake again
+        self._tasks.spawn(self.leave())
+
+    def _note_move(self) -> None:
+        session, closed = self.session, self.session.closed
+        is_leaving = session.lifecycle.asleep or session.slot.draining
+        goes_on = closed.reason in ("moved", "pool_closed") if closed else is_leaving
+        self.has_moved |= goes_on and session.key is not None
+
     def _shut_down(self) -> None:
         if self.closed.done():
             return
+        self._note_move()
         self._worker.cancel()
         while self._queue:
             self._answer_at_once(self._queue.popleft(), {"status": "aborted"})
-        if not self._managed:
+        if not (self._managed or self.has_moved):
             self._status("dead", {})
         self.state = "dead"
         resolve(self.closed, None)

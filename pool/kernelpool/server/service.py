@@ -88,6 +88,10 @@ class Service:
         request's own. A replica that is asked so gets no answers here."""
         return await self.replicas.ask_others(request, query) if self.replicas else Answers([])
 
+    def is_asked(self, request: HTTPConnection) -> bool:
+        """Whether the request is another replica's `ask_others`."""
+        return bool(self.replicas and self.replicas.is_asked(request))
+
     async def reload(self, tokens: Iterable[str], tenants: Tables) -> None:
         """Replace the tokens and tenants, all at once or not at all."""
         found = await asyncio.to_thread(read_tenants, tokens, tenants, self.pool.profiles)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from fastapi import APIRouter, Request
 from starlette.types import Scope
 
@@ -9,8 +11,9 @@ from ...limits import MIB
 from ..frontend import MAX_BODY, Frontend, new_api
 from ..service import Service
 from . import commands, contexts, control, copies, execute, files, rpc
+from .access import KEY_HEADER, tenant_by_access_token
 from .errors import render, unsupported
-from .sandboxes import KEY_HEADER, SANDBOX_PATHS, Sandboxes
+from .sandboxes import SANDBOX_PATHS, Sandboxes
 
 _CONTROL_PATHS = ("/sandboxes", "/v2", "/snapshots", "/templates")
 _REFUSED_PATHS = ("/v3", "/default-templates", "/volumes", "/secrets")
@@ -39,7 +42,8 @@ def frontend(service: Service) -> Frontend:
         app=api,
         paths=(*_CONTROL_PATHS, *SANDBOX_PATHS, *_REFUSED_PATHS),
         token_header=KEY_HEADER,
-        credential=sandboxes.tenant_by_access_token,
+        credential=partial(tenant_by_access_token, sandboxes),
+        session_of=sandboxes.session_of,
         max_body=max_body,
         render=render,
     )

@@ -1,7 +1,10 @@
 """Creating, finding, pausing and ending sandboxes."""
 
+import asyncio
 import math
+import time
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -12,12 +15,13 @@ from ...config import Settings
 from ...groups import DEFAULT_PROFILE
 from ...limits import MIB, format_size
 from ..frontend import tenant_of, while_connected
-from ..problems import Json, Problem
+from ..problems import RETRY_SOON, Json, Problem
+from .access import access_token
 from .errors import unsupported
 from .files import HOME
 from .network import Network
 from .sandbox import Facts, Sandbox
-from .sandboxes import Variables, access_token, addressed, named, sandboxes_of
+from .sandboxes import IDEMPOTENCY_HEADER, Variables, addressed, named, sandboxes_of
 
 router = APIRouter()
 
@@ -25,6 +29,7 @@ router = APIRouter()
 ENVD_VERSION = "0.5.7"
 DEFAULT_TEMPLATES = ("code-interpreter-v1", "base")
 DEFAULT_SECONDS = 300
+LIST_SECONDS = 15.0  # by then a replica that does not answer has lost its sandboxes
 
 Seconds = Annotated[int, Field(ge=0, lt=2**31)]
 Limit = Annotated[int, Query(ge=1)]
@@ -97,14 +102,26 @@ class NewSandbox(Size):
 @router.post("/sandboxes", status_code=201)
 @router.post("/v2/sandboxes", status_code=201)
 async def create(request: Request, wanted: NewSandbox) -> Any:
-    facts = wanted.facts(key := request.headers.get("idempotency-key"))
-    earlier = await sandboxes_of(request).of(tenant_of(request), stored=False) if key else []
-    sandbox = next((each for each in earlier if each.facts.idempotency_key == key), None)
-    sandbox = sandbox or await while_connected(request, _create(request, wanted, facts))
+    facts = wanted.facts(key := request.headers.get(IDEMPOTENCY_HEADER))
+    sandboxes, tenant = sandboxes_of(request), tenant_of(request)
+    id = await sandboxes.repeatable_id(request)
+
+    async def earlier() -> Sandbox | None:
+        if id:
+            return await sandboxes.get(tenant, id)
+        running = await sandboxes.of(tenant, stored=False) if key else []
+        return next((each for each in running if each.facts.idempotency_key == key), None)
+
+    if not (sandbox := await earlier()):
+        try:
+            sandbox = await while_connected(request, _create(request, wanted, facts, id))
+        except ValueError:  # a repeat that came at the same time may have taken the id
+            if not (sandbox := await earlier()):
+                raise
     return await with_tokens(request, sandbox)
 
 
-async def _create(request: Request, wanted: NewSandbox, facts: Facts) -> Sandbox:
+async def _create(request: Request, wanted: NewSandbox, facts: Facts, id: str | None) -> Sandbox:
     """A template is a profile or a snapshot."""
     sandboxes, tenant, profile = sandboxes_of(request), tenant_of(request), wanted.templateID
     profiles, snapshot = sandboxes.service.pool.profiles, None
@@ -126,7 +143,7 @@ async def _create(request: Request, wanted: NewSandbox, facts: Facts) -> Sandbox
     # By this a shell calls the working directory what it is called on E2B.
     env = {"PWD": HOME, **(snapshot.session.env if snapshot else {}), **(wanted.envVars or {})}
     restore = await snapshot.checkpoint() if snapshot else None
-    return await sandboxes.create(tenant, facts, profile, env, wanted.metadata or {}, restore)
+    return await sandboxes.create(tenant, facts, profile, env, wanted.metadata or {}, restore, id)
 
 
 @router.get("/sandboxes")
@@ -144,14 +161,33 @@ async def list_sandboxes(
     wanted = {unquote(name): unquote(value) for name, value in parse_qsl(metadata, True)}
     default = "running,paused" if request.url.path.startswith("/v2") else "running"
     states = ",".join(state or [default]).split(",")
+    sandboxes, others = sandboxes_of(request), await _of_other_replicas(request)
+    is_asked = sandboxes.service.is_asked(request)
+    stored = not is_asked and bool("paused" in states or sandboxes.service.replicas)
     found = [
         describe(sandbox)
-        for sandbox in await sandboxes_of(request).of(tenant_of(request), stored="paused" in states)
+        for sandbox in await sandboxes.of(tenant_of(request), stored=stored)
         if _state(sandbox) in states and wanted.items() <= sandbox.metadata.items()
         if template in (None, sandbox.facts.template) and not sandbox.facts.snapshot_of
         if not after or sandbox.facts.started > after
     ]
+    if is_asked:
+        return Json(found)
+    # One that moves meanwhile can be in two answers.
+    found = list({row["sandboxID"]: row for row in (*others, *found)}.values())
+    found.sort(key=lambda row: datetime.fromisoformat(row["startedAt"]))
     return page(found[:: 1 if order == "asc" else -1], start, limit)
+
+
+async def _of_other_replicas(request: Request) -> list[dict[str, Any]]:
+    """Those that are awake there. The protocol has no way to say that a list lacks some."""
+    service, deadline = sandboxes_of(request).service, time.monotonic() + LIST_SECONDS
+    while not (answers := await service.ask_others(request)).complete:
+        if time.monotonic() > deadline:
+            message = "A replica, or the store, does not answer, so the list would lack sandboxes."
+            raise Problem(503, message, "backend", RETRY_SOON)
+        await asyncio.sleep(0.5)
+    return [row for body in answers.bodies for row in body]
 
 
 def page(items: Sequence[object], start: int, limit: int) -> Response:
@@ -182,9 +218,8 @@ async def pause(request: Request, id: str, wanted: Pause | None = None) -> None:
 
 @router.post("/sandboxes/{id}/timeout", status_code=204)
 async def set_timeout(request: Request, id: str, wanted: Timeout) -> None:
-    if (sandbox := await named(request, id)).paused:
+    if not await (await named(request, id)).set_timeout(wanted.timeout):
         raise Problem(409, "The sandbox is paused. Resume it with connect(timeout=...).")
-    sandbox.run_for(wanted.timeout)
 
 
 @router.put("/sandboxes/{id}/network", status_code=204)
@@ -192,7 +227,7 @@ async def update_network(request: Request, id: str, wanted: Network) -> None:
     sandbox = await named(request, id)
     wanted.check(sandbox.session.settings)
     wanted.allowPublicTraffic = sandbox.facts.network.allowPublicTraffic
-    sandbox.facts.network = wanted
+    await sandbox.set_network(wanted)
 
 
 @router.delete("/sandboxes/{id}", status_code=204)

@@ -34,7 +34,8 @@ class NewSnapshot(Pause):
 
 
 async def _copy(request: Request, source: Sandbox, state: Checkpoint, **changes: Any) -> Sandbox:
-    facts = source.facts.model_copy(update={"started": now(), "idempotency_key": None} | changes)
+    anew = {"started": now(), "idempotency_key": None, "ends": None}
+    facts = source.facts.model_copy(update=anew | changes)
     session = source.session
     return await sandboxes_of(request).create(
         source.tenant, facts, session.profile, session.env, source.metadata, state

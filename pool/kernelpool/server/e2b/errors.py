@@ -17,6 +17,8 @@ def status_and_message(problem: Problem) -> tuple[int, str]:
     if status == 410:
         # By this status and these words the SDK knows that a sandbox has ended.
         return 502, f"The sandbox was not found. {message}"
+    if (status, problem.kind) == (502, "backend"):  # a replica has gone, and the sandbox has not
+        return 503, message
     if status == 401:
         message += " E2B's SDK takes it from E2B_API_KEY. Signed URLs are not supported."
     return 507 if problem.details.get("errno") == "ENOSPC" else status, message

@@ -107,7 +107,7 @@ async def _run(sandbox: Sandbox, cell: Cell, send: OutputSink) -> None:
 
 def _was_killed(sandbox: Sandbox) -> bool:
     closed = sandbox.session.closed
-    return bool(closed and sandbox.has_ended and closed.reason != "pool_closed")
+    return bool(closed and sandbox.has_ended and closed.reason not in ("pool_closed", "moved"))
 
 
 def _ending(sandbox: Sandbox, cell: Cell, result: Result) -> list[Line]:

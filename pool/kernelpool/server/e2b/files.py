@@ -28,11 +28,11 @@ from ...session.workspace.upload_download import chunks_of
 from ...spec import WORKSPACE
 from ...tasks import write_in_thread
 from ...text import encodable, one_line
-from ..frontend import BODY_LIMIT
-from ..problems import Problem
+from ..frontend import BODY_LIMIT, tenant_of
+from ..problems import Json, Problem
 from ..v1.downloads import Download
 from . import rpc
-from .sandboxes import addressed
+from .sandboxes import SIGNED_ID, addressed, sandboxes_of
 
 router = APIRouter()
 rpc_router = APIRouter(prefix="/filesystem.Filesystem", route_class=rpc.Route)
@@ -72,6 +72,8 @@ def _full(name: str) -> str:
 
 @router.get("/files")
 async def read(request: Request, path: str) -> Response:
+    if sandboxes_of(request).service.is_asked(request):  # whose signature this is
+        return Json([tenant_of(request).id, request.scope.get(SIGNED_ID, "")])
     return Download(request, (await addressed(request)).session, at_home(path))
 
 

@@ -11,6 +11,7 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
 from ...wire import to_json
+from ..frontend import FAILURE
 from ..problems import EXPECTED, Json, Problem, problem_of
 from ..v1.streams import StreamedResponse, Write
 from .errors import status_and_message
@@ -41,6 +42,7 @@ class Route(APIRoute):
             try:
                 return await handle(request)
             except EXPECTED as error:
+                request.scope[FAILURE] = error
                 status, body = _failure(error)
                 if request.headers.get("content-type", "").startswith(STREAM):
                     return Response(_wrap({"error": body}, _LAST), media_type=STREAM)

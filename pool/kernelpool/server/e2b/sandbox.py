@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta, timezone
 from typing import Literal
 
-from pydantic import AwareDatetime, BaseModel, Field
+from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from ...arguments import LeaseArguments
-from ...errors import KernelPoolError
+from ...errors import KernelPoolError, KeyInUse
 from ...kernel import Message
-from ...pool import LocalPool
 from ...session import Checkpoint, LocalSession
 from ...session.execution.cell import Cell
-from ...tasks import Tasks, within
+from ...tasks import Tasks, settled, within
 from ..problems import RETRY_SOON, Problem
+from ..service import Service
 from ..tenant import Tenant
-from ..tenants import Tenants
 from .network import Network
 
 log = logging.getLogger("kernelpool.server")
@@ -47,6 +47,19 @@ class Facts(BaseModel):
     # A snapshot is a copy of a sandbox that stays paused.
     snapshot_of: str | None = None
     snapshot_name: str | None = None
+    # While it runs, when its time is up. Only replicas keep it: a lone service's restart pauses it.
+    ends: AwareDatetime | None = None
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, str]) -> Facts | None:
+        """None for a session of another frontend."""
+        try:
+            return cls.model_validate_json(metadata[FACTS])
+        except (KeyError, ValidationError):
+            return None
+
+    def as_metadata(self) -> dict[str, str]:
+        return {FACTS: self.model_dump_json(exclude_defaults=True)}
 
 
 class Sandbox:
@@ -54,31 +67,32 @@ class Sandbox:
 
     def __init__(
         self,
-        tenants: Tenants,
+        service: Service,
         session: LocalSession,
         facts: Facts,
-        pool: LocalPool,
         check_room: Callable[[Checkpoint], None],
     ) -> None:
-        self._tenants = tenants
+        self._service = service
         self.facts = facts
         self.metadata = {name: text for name, text in session.metadata.items() if name != FACTS}
         self.paused = True
         self.held: Checkpoint | None = None
         self.ends = facts.started
         self.cells: set[Cell] = set()  # running or waiting
-        self._pool = pool
+        self._pool = service.pool
         self._check_room = check_room
         self._tasks = Tasks()
         self._changing = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
+        self._followed: str | None = None  # the facts in the session's metadata, as last seen
+        self._overdue: asyncio.Task[None] | None = None
         self._attach(session)
         self.id = self.tenant.name_of(session)
 
     @property
     def tenant(self) -> Tenant:
         """It changes if a tenant adopts the plain token that made the sandbox."""
-        owner = self._tenants.owner_of(self.session)
+        owner = self._service.tenants.owner_of(self.session)
         assert owner
         return owner
 
@@ -90,8 +104,50 @@ class Sandbox:
     def has_ended(self) -> bool:
         return bool(self.session.closed and not self.held)
 
-    def run_for(self, seconds: float) -> None:
-        self.paused, self.ends = False, now() + timedelta(seconds=seconds)
+    def follow(self) -> None:
+        """Take over what the store says, which another replica may have changed."""
+        text = self.session.metadata.get(FACTS)
+        if text == self._followed or self._changing.locked():
+            return
+        self._followed, self.facts = text, Facts.of(self.session.metadata) or self.facts
+        self._stop_timer()
+        self.paused, self.ends = not self.facts.ends, self.facts.ends or self.ends
+        if self.facts.ends and self.ends <= now():
+            self._overdue = self._tasks.spawn(self._time_out())
+        elif self.facts.ends:
+            self._expire_in((self.ends - now()).total_seconds())
+
+    async def settle(self) -> None:
+        """If its time ran out while no replica had it, wait until it has ended or paused."""
+        if self._overdue:
+            await settled(self._overdue, None)
+
+    async def _record(self, **changes: object) -> None:
+        """The caller has the lock."""
+        facts = self.facts.model_copy(update=changes)
+        if facts != self.facts and not self.held:
+            await self.session.set_metadata({**self.metadata, **facts.as_metadata()})
+        self.facts, self._followed = facts, self.session.metadata.get(FACTS)
+
+    async def set_network(self, network: Network) -> None:
+        async with self._changing:
+            await self._record(network=network)
+
+    async def start(self) -> None:
+        async with self._changing:
+            await self._run_for(self.facts.timeout)
+
+    async def set_timeout(self, seconds: float) -> bool:
+        """False if it is paused."""
+        async with self._changing:
+            if not self.paused:
+                await self._run_for(seconds)
+            return not self.paused
+
+    async def _run_for(self, seconds: float) -> None:
+        ends = now() + timedelta(seconds=seconds)
+        await self._record(ends=ends if self._service.replicas else None)
+        self.paused, self.ends = False, ends
         self.session.expiry.touch()
         self._expire_in(seconds)
 
@@ -105,11 +161,22 @@ class Sandbox:
             self._timer.cancel()
 
     async def _expire(self) -> None:
+        if not (self.facts.ends and self.session.key and self.session.lifecycle.asleep):
+            await self._time_out()
+            return
+        self._followed = None  # another replica may have given it more time
+        with contextlib.suppress(KernelPoolError):  # then the next call for it decides
+            if await self._pool.get(self.session.key) is self.session:
+                self.follow()
+
+    async def _time_out(self) -> None:
         try:
             if self.facts.on_timeout == "pause" and not self.held:
                 await self.pause(variables=self.facts.pause_variables)
             else:
                 await self.kill()
+        except KeyInUse:  # by a replica that has a timer of its own
+            self._followed = None
         except (KernelPoolError, OSError, Problem) as error:
             if not self.has_ended:
                 log.warning("an E2B sandbox runs on past its timeout: %s", error)
@@ -153,6 +220,7 @@ class Sandbox:
     async def _save(self) -> None:
         if self._pool.settings.store:
             await self._pool.suspend(self.session)
+            await self._record(ends=None)
             self._stop_timer()
         else:
             self._check_room(state := await self.session.checkpoint())
@@ -174,9 +242,9 @@ class Sandbox:
             else:
                 session.expiry.touch()
                 if seconds > (self.ends - now()).total_seconds():
-                    self.run_for(seconds)
+                    await self._run_for(seconds)
                 return
-            self.run_for(seconds)
+            await self._run_for(seconds)
             if not variables:
                 await self.forget_variables()
 
@@ -185,8 +253,8 @@ class Sandbox:
         if not self.paused:
             return await self.session.checkpoint()
         async with self._changing:
-            if self.held:
-                return self.held
+            if state := self.held or await self.session.stored_checkpoint():
+                return state
             try:
                 return await self.session.checkpoint()
             finally:

@@ -1,4 +1,4 @@
-"""Making and finding a tenant's sandboxes, and the token that opens only one of them."""
+"""Making and finding a tenant's sandboxes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Annotated
 
-from pydantic import StringConstraints, ValidationError
+from pydantic import StringConstraints
 from starlette.requests import HTTPConnection, Request
 
 from ...arguments import LeaseArguments
@@ -21,13 +21,11 @@ from ..frontend import tenant_of
 from ..problems import Problem
 from ..service import Service
 from ..tenant import Tenant
-from ..tenant_settings import digest_of
-from . import signatures
-from .sandbox import FACTS, Facts, Sandbox
+from .sandbox import Facts, Sandbox
 
 ID_HEADER = "e2b-sandbox-id"
-_SIGNED_ID = "kernelpool.e2b_sandbox"
-KEY_HEADER = "x-api-key"
+IDEMPOTENCY_HEADER = "idempotency-key"
+SIGNED_ID = "kernelpool.e2b_sandbox"  # in a scope: the sandbox that its URL's signature is of
 SANDBOX_PATHS = (
     "/execute",
     "/contexts",
@@ -36,8 +34,8 @@ SANDBOX_PATHS = (
     "/filesystem.Filesystem",
     "/process.Process",
 )
-_ID = re.compile("e2b[0-9a-f]{32}")
-_ENDED = "It was killed, timed out, or was idle for too long"
+ID = re.compile("e2b[0-9a-f]{32}")
+ENDED = "It was killed, timed out, or was idle for too long"
 
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 Variables = dict[Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")], Text]
@@ -49,6 +47,29 @@ class Sandboxes:
         # Its timer keeps each one that runs or is held. The others are in the store.
         self._known = weakref.WeakValueDictionary[str | None, Sandbox]()  # by the pool's key
 
+    def known(self) -> list[Sandbox]:
+        """Of every tenant, without asking the store."""
+        return list(self._known.values())
+
+    async def session_of(self, request: HTTPConnection) -> str | None:
+        """For the router."""
+        path = request.scope["path"]
+        match path.removeprefix("/v2").split("/"):
+            case ["", "sandboxes"] if request.scope.get("method") == "POST":
+                id = await self.repeatable_id(request)
+            case ["", "sandboxes", id, *_]:
+                pass
+            case _:
+                id = addressed_id(request) if path.startswith(SANDBOX_PATHS) else None
+        return id if id and ID.fullmatch(id) else None
+
+    async def repeatable_id(self, request: HTTPConnection) -> str | None:
+        """Among replicas an idempotency key gives the id, so that each repeat finds the sandbox."""
+        if not (self.service.replicas and (key := request.headers.get(IDEMPOTENCY_HEADER))):
+            return None
+        text = f"e2b-id/{tenant_of(request).id}/{key}".encode()
+        return f"e2b{hmac.new(await self.service.signer.secret(), text, 'sha256').hexdigest()[:32]}"
+
     async def create(
         self,
         tenant: Tenant,
@@ -57,17 +78,20 @@ class Sandboxes:
         env: Mapping[str, str],
         metadata: Mapping[str, str],
         restore: Checkpoint | None = None,
+        id: str | None = None,
     ) -> Sandbox:
-        entry = {FACTS: facts.model_dump_json(exclude_defaults=True)}
-        arguments = LeaseArguments(profile, env, {**metadata, **entry})
-        session = await tenant.lease(f"e2b{secrets.token_hex(16)}", restore, arguments=arguments)
-        sandbox = self._add(session, facts)
-        sandbox.run_for(facts.timeout)
+        arguments = LeaseArguments(profile, env, {**metadata, **facts.as_metadata()})
+        id = id or f"e2b{secrets.token_hex(16)}"
+        session = await tenant.lease(id, restore, arguments=arguments)
+        try:
+            await (sandbox := self._add(session, facts)).start()
+        except BaseException:
+            session.end()
+            raise
         return sandbox
 
     def _add(self, session: LocalSession, facts: Facts) -> Sandbox:
-        sandbox = Sandbox(self.service.tenants, session, facts, self.service.pool, self._check_room)
-        self._known[session.key] = sandbox
+        self._known[session.key] = sandbox = Sandbox(self.service, session, facts, self._check_room)
         return sandbox
 
     def _known_as(self, tenant: Tenant, id: str) -> Sandbox | None:
@@ -75,28 +99,34 @@ class Sandboxes:
         return next((sandbox for sandbox in found if sandbox and sandbox.tenant is tenant), None)
 
     def _of(self, tenant: Tenant, session: LocalSession) -> Sandbox | None:
-        """One that this process has not run is paused."""
         id = tenant.name_of(session)
-        if (known := self._known_as(tenant, id)) and (known.held or known.session is session):
-            return known
-        try:
-            facts = Facts.model_validate_json(session.metadata[FACTS])
-        except (KeyError, ValidationError):  # a session of another frontend
-            return None
-        return self._add(session, facts) if _ID.fullmatch(id) else None
+        sandbox = self._known_as(tenant, id)
+        if not (sandbox and (sandbox.held or sandbox.session is session)):
+            if not (ID.fullmatch(id) and (facts := Facts.of(session.metadata))):
+                return None
+            sandbox = self._add(session, facts)
+        sandbox.follow()
+        return sandbox
 
     async def get(self, tenant: Tenant, id: str) -> Sandbox | None:
         """A sandbox or a snapshot."""
         if (known := self._known_as(tenant, id)) and known.held:
             return known
-        session = await tenant.get(id) if _ID.fullmatch(id) else None
-        return self._of(tenant, session) if session else None
+        session = await tenant.get(id) if ID.fullmatch(id) else None
+        if sandbox := self._of(tenant, session) if session else None:
+            await sandbox.settle()
+        return sandbox if sandbox and not sandbox.has_ended else None
 
     async def of(self, tenant: Tenant, *, stored: bool) -> list[Sandbox]:
-        """Sandboxes and snapshots, the oldest first. Without `stored`, some paused ones lack."""
-        sessions = await tenant.sessions(asleep=True) if stored else []
-        found = {self._of(tenant, session) for session in sessions}
-        found.update(s for s in self._known.values() if s.held or not s.paused)
+        """Sandboxes and snapshots, the oldest first. Without `stored`, some that sleep lack."""
+        found = {self._of(tenant, session) for session in await tenant.sessions(asleep=stored)}
+        if self.service.replicas:  # one that is waking here is in no list yet
+            awake = self.service.pool.awake
+            found.update(s for key, s in self._known.items() if awake(key or "") is s.session)
+        else:  # among replicas, one that sleeps here may be awake elsewhere
+            found.update(s for s in self._known.values() if s.held or not s.paused)
+        for sandbox in filter(None, found):
+            await sandbox.settle()
         own = (s for s in found if s and s.tenant is tenant and not s.has_ended)
         return sorted(own, key=lambda sandbox: sandbox.facts.started)
 
@@ -118,54 +148,6 @@ class Sandboxes:
                 "Kill or delete some, or have the operator raise store_size."
             )
 
-    async def tenant_by_access_token(self, connection: HTTPConnection) -> Tenant | None:
-        if signatures.is_signed(connection):
-            return await self._tenant_by_signature(connection)
-        headers, found = connection.headers, None
-        # The calls on contexts send only the second.
-        offered = headers.get("x-access-token") or headers.get("e2b-traffic-access-token")
-        if not (offered and connection.scope["path"].startswith(SANDBOX_PATHS)):
-            return None
-        secret, id = await self.service.signer.secret(), headers.get(ID_HEADER, "")
-        for tenant in self.service.tenants:
-            for token in tenant.settings.tokens:
-                expected = _derive(secret, token.digest, id)
-                if hmac.compare_digest(expected.encode(), offered.encode()):
-                    found = tenant
-        # With no store, a restart ends both the secret and the sandboxes. The SDK must hear which.
-        may_be_from_before = not (found or self.service.settings.store) and _ID.fullmatch(id)
-        if may_be_from_before and all(known.id != id for known in self._known.values()):
-            raise Problem(410, _ENDED)
-        return found
-
-    async def _tenant_by_signature(self, connection: HTTPConnection) -> Tenant | None:
-        """Such a URL names no sandbox, so each that runs is tried."""
-        secret = await self.service.signer.secret()
-        for sandbox in list(self._known.values()):
-            if (tenant := self.service.tenants.get(sandbox.tenant.id)) and not sandbox.has_ended:
-                tokens = (
-                    _derive(secret, each.digest, sandbox.id) for each in tenant.settings.tokens
-                )
-                if any(signatures.is_signed_with(connection, token) for token in tokens):
-                    connection.scope[_SIGNED_ID] = sandbox.id
-                    return tenant
-        return None
-
-
-async def access_token(request: Request, id: str) -> str:
-    """Derived from the caller's token, so it is revoked with that, and from the service's secret,
-    so a token's hash does not give it. A sandbox that has ended can still answer that it has."""
-    secret = await sandboxes_of(request).service.signer.secret()
-    digests = [token.digest for token in tenant_of(request).settings.tokens]
-    own = digest_of(request.headers.get(KEY_HEADER, ""))
-    if not digests:
-        raise Problem(401, "The token was revoked.")
-    return _derive(secret, own if own in digests else digests[0], id)
-
-
-def _derive(secret: bytes, digest: bytes, id: str) -> str:
-    return hmac.new(secret, f"e2b/{digest.hex()}/{id}".encode(), "sha256").hexdigest()
-
 
 def sandboxes_of(request: Request) -> Sandboxes:
     sandboxes: Sandboxes = request.app.state.sandboxes
@@ -180,13 +162,17 @@ async def named(request: Request, id: str) -> Sandbox:
     return sandbox
 
 
+def addressed_id(request: HTTPConnection) -> str | None:
+    return request.scope.get(SIGNED_ID) or request.headers.get(ID_HEADER)
+
+
 async def addressed(request: Request) -> Sandbox:
     """The running sandbox that the request's header names."""
-    if not (id := request.scope.get(_SIGNED_ID) or request.headers.get(ID_HEADER)):
+    if not (id := addressed_id(request)):
         raise Problem(400, "The header E2b-Sandbox-Id is missing. Use a newer version of the SDK.")
     sandbox = await sandboxes_of(request).get(tenant_of(request), id)
     if not sandbox or sandbox.facts.snapshot_of:
-        raise Problem(410, _ENDED)
+        raise Problem(410, ENDED)
     if sandbox.paused:
         if not sandbox.facts.auto_resume:
             raise Problem(410, "It is paused, and connect() resumes it")

@@ -7,17 +7,16 @@ from typing import Any
 
 from fastapi import Request, Response, WebSocket
 from pydantic import BaseModel
-from starlette.requests import HTTPConnection
 
 from ...tasks import Tasks, settled
 from ...text import listing
 from ..frontend import Frontend, new_api, tenant_of, while_connected
 from ..parsing import parse
 from ..problems import Json, Problem
-from ..registry import Registry
 from ..service import Service
 from .channels import serve_channels
-from .kernels import NAME, GatewayKernel
+from .directory import Directory, session_of
+from .kernels import NAME
 
 LANGUAGES_SECONDS = 10.0
 
@@ -39,14 +38,8 @@ class NewKernel(BaseModel):
 
 
 def frontend(service: Service) -> Frontend:
-    api, kernels = new_api(_render), Registry[GatewayKernel]()
+    api, kernels = new_api(_render), Directory(service)
     tasks = Tasks()
-
-    def find(connection: HTTPConnection, id: str) -> GatewayKernel:
-        if kernel := kernels.get(tenant_of(connection).id, id):
-            return kernel
-        advice = "It may have been idle too long; start another."
-        raise Problem(404, f"There is no kernel {id!r:.60}. {advice}")
 
     async def names() -> list[str]:
         """Python's alone while the image is being built, or the engine is down."""
@@ -75,40 +68,39 @@ def frontend(service: Service) -> Frontend:
 
     @api.get("/api/kernels")
     async def list_kernels(request: Request) -> Any:
-        return [kernel.model() for kernel in kernels.of(tenant_of(request).id)]
+        return await kernels.models(request)
 
     @api.post("/api/kernels")
     async def start(request: Request) -> Response:
         name = await known(parse(NewKernel, await request.body()).name or NAME)
-        tenant = tenant_of(request)
-        session = await while_connected(request, tenant.lease())
-        kernel = GatewayKernel(tenant, session, name)
-        kernels.add(tenant.id, kernel.id, session, kernel)
+        kernel = await while_connected(request, kernels.start(tenant_of(request), name))
         return Json(kernel.model(), 201, {"Location": f"/api/kernels/{kernel.id}"})
 
     @api.get("/api/kernels/{id}")
     async def get_kernel(request: Request, id: str) -> Any:
-        return find(request, id).model()
+        return await kernels.model(tenant_of(request), id)
 
     @api.delete("/api/kernels/{id}", status_code=204)
     async def shut_down(request: Request, id: str) -> None:
-        await find(request, id).bridge.close()
+        await kernels.shut_down(tenant_of(request), id)
 
     @api.post("/api/kernels/{id}/interrupt", status_code=204)
     async def interrupt(request: Request, id: str) -> None:
-        find(request, id).bridge.interrupt()
+        (await kernels.running(tenant_of(request), id)).bridge.interrupt()
 
     @api.post("/api/kernels/{id}/restart")
     async def restart(request: Request, id: str) -> Any:
-        kernel = find(request, id)
+        kernel = await kernels.running(tenant_of(request), id)
         await kernel.bridge.restart()
         return kernel.model()
 
     @api.websocket("/api/kernels/{id}/channels")
     async def channels(websocket: WebSocket, id: str) -> None:
-        await serve_channels(websocket, find(websocket, id))
+        await serve_channels(websocket, await kernels.running(tenant_of(websocket), id))
 
-    return Frontend(app=api, paths=("/api",), token_query="token", render=_render)
+    return Frontend(
+        app=api, paths=("/api",), token_query="token", session_of=session_of, render=_render
+    )
 
 
 def _render(problem: Problem) -> Response:

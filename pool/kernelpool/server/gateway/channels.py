@@ -55,6 +55,8 @@ async def _relay(websocket: WebSocket, kernel: GatewayKernel, outbox: Outbox) ->
             return reading.result()
         outbox.put("")
         await settled(writing, CLOSE_SECONDS)
+        if kernel.bridge.has_moved:
+            return 1012, "The kernel is moving to another replica. Connect again."
         return 1001, "The kernel has been shut down."
     finally:
         reading.cancel()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import uuid
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -19,15 +19,14 @@ TEXT_PER_FRAME = 160_000
 
 
 class GatewayKernel:
-    def __init__(self, tenant: Tenant, session: LocalSession, name: str) -> None:
+    def __init__(self, tenant: Tenant, session: LocalSession, id: str, name: str) -> None:
         self.name = name
-        self.id = str(uuid.uuid4())
+        self.id = id
         self.tenant = tenant
         self.outboxes: set[Outbox] = set()
         self.lines = WholeLines()
         self._serials = itertools.count()
         self.bridge = Bridge(session, self._publish, language=None if name == NAME else name)
-        session.on_close.append(self.bridge.close_soon)
 
     def _publish(self, packet: Packet) -> None:
         if packet["msg_type"] == "stream":
@@ -50,11 +49,20 @@ class GatewayKernel:
             outbox.put(frame)
 
     def model(self) -> dict[str, Any]:
-        return {
-            "id": self.id,
-            "name": self.name,
-            "last_activity": self.bridge.last_activity.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
-            "execution_state": self.bridge.state,
-            "connections": len(self.outboxes),
-            "session": self.tenant.name_of(self.bridge.session),  # for its files, under /v1
-        }
+        bridge, session = self.bridge, self.tenant.name_of(self.bridge.session)
+        return model(
+            self.id, self.name, session, bridge.last_activity, bridge.state, len(self.outboxes)
+        )
+
+
+def model(
+    id: str, name: str, session: str, used: datetime, state: str = "idle", connections: int = 0
+) -> dict[str, Any]:
+    return {
+        "id": id,
+        "name": name,
+        "last_activity": used.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+        "execution_state": state,
+        "connections": connections,
+        "session": session,  # for its files, under /v1
+    }

@@ -5,34 +5,40 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import hashlib
 import weakref
 from collections.abc import AsyncIterator
+from typing import Any
 
 import anyio
+import pydantic_core
 from anyio.abc import TaskStatus
 from mcp import types
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
-from starlette.requests import Request
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ...config import check_key
+from ...errors import KeyInUse
 from ...session import LocalSession
 from ...tasks import settled
 from ...text import one_line
+from ...wire import EVENTS
 from .. import request_id
-from ..frontend import MAX_BODY, Frontend, tenant_of
+from ..frontend import FAILURE, MAX_BODY, Frontend, tenant_of
 from ..problems import Json, Problem, problem_of
 from ..service import Service
 from ..tenant import Tenant
+from ..v1.streams import StreamedResponse, Write
+from . import connections
 from .chats import LINK_SECONDS, MakeLink, session_key
 from .replies import JsonUnlessProgress
 from .server import Context, Conversation, new_server
 
-CONNECTION_HEADER = "mcp-session-id"
-DAY = 86_400
+_CANCELLED = "kernelpool.mcp_cancelled"  # a future, in the scope of a connection's call
+_ORIGINAL = "kernelpool.mcp_scope"  # the SDK gets a copy of the scope that the router reads
 
 
 def frontend(service: Service) -> Frontend:
@@ -40,6 +46,7 @@ def frontend(service: Service) -> Frontend:
     return Frontend(
         app=endpoint,
         paths=("/mcp",),
+        session_of=endpoint.session_of,
         render=_render,
         lifespan=endpoint.lifespan,
         before_close=endpoint.end_connections,
@@ -50,7 +57,8 @@ class _Endpoint:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._of_connections: weakref.WeakSet[LocalSession] = weakref.WeakSet()
-        # One each, so that a connection's id means nothing under another tenant's token.
+        self._connections = connections.Connections(service)
+        # One each, as the tools' description holds the tenant's limits.
         self._managers: dict[Tenant, StreamableHTTPSessionManager] = {}
         self._starting = asyncio.Lock()
 
@@ -78,38 +86,65 @@ class _Endpoint:
     async def _run_manager(
         self, tenant: Tenant, task_status: TaskStatus[StreamableHTTPSessionManager]
     ) -> None:
-        # A connection outlasts its sandbox, so that its next result can say what was lost.
-        idle = max(2 * (self._service.settings.idle_timeout or DAY), 1800)
         service = self._service
         links = self._links if service.session_header or service.signer.public_url else None
         server = new_server(service.pool, self._conversation, tenant.group, links)
         manager = StreamableHTTPSessionManager(
-            server, session_idle_timeout=idle, max_request_body_size=MAX_BODY
+            server, stateless=True, max_request_body_size=MAX_BODY
         )
         async with manager.run():
             task_status.started(manager)
             await anyio.sleep_forever()
 
     async def end_connections(self) -> None:
-        """No connection outlasts the service, so in the store nobody could wake their sessions."""
+        """A lone service's end with it, so in the store nobody could wake their sessions."""
         await asyncio.gather(*(s.close() for s in self._of_connections), return_exceptions=True)
 
+    def _given_name(self, request: HTTPConnection) -> str | None:
+        """That of the session, unless it is the connection's own."""
+        if header := self._service.session_header:
+            return session_key(request, header)
+        name = request.query_params.get("session")
+        return None if name is None else check_key(name)
+
+    async def session_of(self, request: HTTPConnection) -> str | None:
+        """Every message goes where the calls go, so that a cancellation finds its call."""
+        if request.scope.get("method") not in ("POST", "DELETE"):
+            return None
+        with contextlib.suppress(ValueError):  # which a call then reports
+            if name := self._given_name(request):
+                return name
+        return connections.key_of(request) if connections.HEADER in request.headers else None
+
     def _conversation(self, context: Context, timeout: float | None) -> Conversation:
-        request = context.request
+        request, task = context.request, asyncio.current_task()
         assert isinstance(request, Request)
+        assert task
         request_id.resume(request.scope)
         tenant_of(request).check_timeout(timeout)
+        if cancelled := request.scope.get(_CANCELLED):
+            cancelled.add_done_callback(lambda _: task.cancel())
+        return functools.partial(self._lease, request)
 
-        async def lease() -> LocalSession:
-            if header := self._service.session_header:
-                return await tenant_of(request).find_or_lease(session_key(request, header))
-            if name := request.query_params.get("session"):
-                return await tenant_of(request).find_or_lease(name)
-            session = await tenant_of(request).lease(_connection_key(request))
-            self._of_connections.add(session)
-            return session
-
-        return lease
+    async def _lease(self, request: Request) -> LocalSession:
+        tenant, replicas = tenant_of(request), self._service.replicas
+        try:
+            if name := self._given_name(request):
+                session = await tenant.find_or_lease(name)
+            else:
+                await self._connections.check(request)
+                session = await tenant.lease(connections.key_of(request))
+                if not replicas:
+                    self._of_connections.add(session)
+            if replicas:  # only here is it certain that nothing has run, if another has the key
+                with session.in_use():
+                    await session.resume()
+        except KeyInUse as error:
+            request.scope[_ORIGINAL][FAILURE] = error
+            raise
+        except Problem as problem:
+            raise ValueError(problem.message) from None
+        return session
 
     def _links(self, context: Context) -> MakeLink:
         request, signer = context.request, self._service.signer
@@ -120,53 +155,89 @@ class _Endpoint:
         if scope["type"] != "http" or scope["path"].rstrip("/") != "/mcp":
             raise Problem(404, "MCP is served at /mcp, over Streamable HTTP.")
         request = Request(scope, receive)
-        version = request.headers.get("mcp-protocol-version")
+        version, scope[_ORIGINAL] = request.headers.get("mcp-protocol-version"), scope
         if (key := request.query_params.get("session")) is not None:
             try:
                 check_key(key)
             except ValueError as error:
                 raise problem_of(error) from None
-        elif (
-            version not in (None, *HANDSHAKE_PROTOCOL_VERSIONS) and not self._service.session_header
-        ):
-            refusal = await _ask_for_handshake(request, str(version))
-            await refusal(scope, receive, send)
-            return
-        await (self._listen if request.method == "GET" else self._exchange)(request, send)
-
-    async def _exchange(self, request: Request, send: Send) -> None:
-        tenant, key = tenant_of(request), _connection_key(request)
-
-        async def watch(message: Message) -> None:
-            signed_off = request.method == "DELETE" and message.get("status") == 200
-            if signed_off and (session := await tenant.get(key)):
-                await session.close()
-            await send(message)
-
-        reply = JsonUnlessProgress(request.scope, watch)
-        manager = await self._manager_of(tenant)
-        await manager.handle_request(reply.scope, request.receive, reply.send)
-
-    async def _listen(self, request: Request, send: Send) -> None:
-        """The stream that keeps a connection alive. It must not keep the service from stopping."""
-        manager, is_open = await self._manager_of(tenant_of(request)), False
-
-        async def watch(message: Message) -> None:
-            nonlocal is_open
-            is_open = message.get("more_body", message["type"] == "http.response.start")
-            await send(message)
-
-        stream = asyncio.create_task(manager.handle_request(request.scope, request.receive, watch))
         try:
-            while not await settled(stream, 1):
-                if self._service.draining:
-                    stream.cancel()
+            if version in (None, *HANDSHAKE_PROTOCOL_VERSIONS):
+                await self._serve_connection(request, send)
+            elif key or self._service.session_header:
+                await self._exchange(request, receive, send)
+            else:
+                await (await _ask_for_handshake(request, str(version)))(scope, receive, send)
         finally:
-            stream.cancel()
-        if is_open:
-            await send({"type": "http.response.body"})
-        if not stream.cancelled():
-            stream.result()
+            del scope[_ORIGINAL]
+
+    async def _exchange(self, request: Request, receive: Receive, send: Send) -> None:
+        reply = JsonUnlessProgress(request.scope, send)
+        manager = await self._manager_of(tenant_of(request))
+        await manager.handle_request(reply.scope, receive, reply.send)
+
+    async def _serve_connection(self, request: Request, send: Send) -> None:
+        if request.method == "POST":
+            return await self._post(request, send)
+        # Nothing is ever sent on a GET's stream, and it would hold up a replica that passed it on.
+        allowed = ("POST", "DELETE") if self._service.replicas else ("GET", "POST", "DELETE")
+        if request.method not in allowed:
+            raise Problem(405, "Method Not Allowed", headers={"Allow": ", ".join(allowed)})
+        id = await self._connections.check(request)
+        if request.method == "GET":
+            response: Response = StreamedResponse(
+                functools.partial(self._stay_open, id), EVENTS, ping=b":\n\n"
+            )
+        else:
+            if session := await tenant_of(request).get(connections.key_of(request)):
+                try:
+                    await session.close()
+                except KeyInUse as error:
+                    request.scope[FAILURE] = error
+                    await _render(problem_of(error))(request.scope, request.receive, send)
+                    return None
+            self._connections.end(id)
+            response = Response()
+        return await response(request.scope, request.receive, send)
+
+    async def _stay_open(self, id: str, write: Write) -> None:
+        """It must not keep the service from stopping."""
+        with self._connections.call(id, None) as ended:
+            while not (await settled(ended, 1) or self._service.draining):
+                pass
+
+    async def _post(self, request: Request, send: Send) -> None:
+        unread = [await request.body()]
+        message = _parsed(unread[0])
+        if message.get("method") == "initialize" and connections.HEADER not in request.headers:
+            id = await self._connections.new_id(request)
+        else:
+            id = await self._connections.check(request)
+        match message:
+            case {"method": "notifications/cancelled", "params": {"requestId": call}}:
+                self._connections.cancel(id, str(call))
+
+        async def receive() -> Message:
+            """In these versions, hanging up cancels nothing."""
+            if not unread:
+                await asyncio.Future()
+            return {"type": "http.request", "body": unread.pop()}
+
+        async def send_with_id(reply: Message) -> None:
+            if reply["type"] == "http.response.start" and reply["status"] < 400:
+                MutableHeaders(scope=reply)[connections.HEADER] = id
+            await send(reply)
+
+        with self._connections.call(id, str(message.get("id"))) as request.scope[_CANCELLED]:
+            await self._exchange(request, receive, send_with_id)
+
+
+def _parsed(body: bytes) -> dict[str, Any]:
+    """The SDK says what is wrong with one that is malformed."""
+    with contextlib.suppress(ValueError):
+        if isinstance(message := pydantic_core.from_json(body), dict):
+            return message
+    return {}
 
 
 def _end_stream_watcher() -> None:
@@ -174,12 +245,6 @@ def _end_stream_watcher() -> None:
     for task in asyncio.all_tasks():
         if getattr(task.get_coro(), "__name__", "") == "_shutdown_watcher":
             task.cancel()
-
-
-def _connection_key(request: Request) -> str:
-    """Keys reach the log, and a connection's id should not."""
-    id = request.headers.get(CONNECTION_HEADER, "")
-    return f"mcp-{hashlib.sha256(id.encode()).hexdigest()[:24]}"
 
 
 async def _ask_for_handshake(request: Request, version: str) -> Response:

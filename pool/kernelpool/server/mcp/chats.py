@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Awaitable, Callable, Sequence
 
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 
 from ...config import check_key
 from ...errors import StoreError
@@ -21,7 +21,7 @@ _NO_ID = re.compile(r"\{\{|\$\{|(^|[:/])(|new|null|none|undefined)([:/]|$)", re.
 MakeLink = Callable[[LocalSession, str], Awaitable[str]]
 
 
-def session_key(request: Request, header: str) -> str:
+def session_key(request: HTTPConnection, header: str) -> str:
     values = set(request.headers.getlist(header))
     if len(values) != 1 or _NO_ID.search(key := values.pop()):
         raise ValueError(

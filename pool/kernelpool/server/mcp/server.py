@@ -26,6 +26,7 @@ from .tools import TOOLS, LinkFile, RunPython, RunShell, reply
 Context = ServerRequestContext[Any, Any]
 Conversation = Callable[[], Awaitable[LocalSession]]
 
+REQUEST_CANCELLED = -32800
 DESCRIBE_SECONDS = 10.0  # clients give up on a server whose tools take 30 to 60 s to list
 
 
@@ -35,7 +36,8 @@ def new_server(
     group: Group | None = None,
     links_of: Callable[[Context], MakeLink] | None = None,
 ) -> Server[Any]:
-    """`conversation_of` also gets the timeout that the call asks for, which it may refuse."""
+    """`conversation_of` also gets the timeout that the call asks for, which it may refuse. It is
+    called in the call's own task, which it may cancel."""
     tools = TOOLS | {"link_file": LinkFile} if links_of else TOOLS
     tasks = Tasks()
     describing: asyncio.Task[str] | None = None
@@ -89,6 +91,8 @@ def new_server(
         task = tasks.spawn(perform(context, call, progress.on_output))
         try:
             await progress.report_until(task)
+            if task.cancelled():
+                raise MCPError(REQUEST_CANCELLED, "Request cancelled")
             return task.result()
         finally:
             task.cancel()

@@ -24,6 +24,7 @@ from .exchange import HOP, SERVED_BY, Exchange
 from .forwarding import Forwarder, Unreachable
 from .handover import Handover
 from .hops import HEADER, SECRET_FILE, Hop, HopSigner
+from .left_behind import LeftBehind
 from .peers import Peers
 from .route import Route
 
@@ -52,6 +53,7 @@ class Router:
         secret = await shared_secret(store, SECRET_FILE, "needs a restart of every replica")
         self._signer = HopSigner(secret)
         self._peers = Peers(store, store.storage, self._address.url)
+        self.left_behind = LeftBehind(store, self._members)
         store.tag = self._members.tag
         await store.call(partial(self._members.advertise, self._address), "used", ANSWER_SECONDS)
         self._forwarder = Forwarder(self._signer)
@@ -172,8 +174,11 @@ class Router:
 
     # For the frontends
 
+    def is_asked(self, request: HTTPConnection) -> bool:
+        return bool(request.scope.get(HOP, Hop()).local)
+
     async def ask_others(self, request: HTTPConnection, query: str | None = None) -> Answers:
-        if request.scope.get(HOP, Hop()).local:
+        if self.is_asked(request):
             return Answers([], True)
         scope = dict(request.scope) | ({} if query is None else {"query_string": query.encode()})
 
