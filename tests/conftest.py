@@ -81,3 +81,24 @@ def shared_session(pool):
     """For tests that neither need a fresh sandbox nor harm one."""
     with pool.lease() as session:
         yield session
+
+
+@pytest.fixture
+def point_at(monkeypatch):
+    """Points E2B's SDK at a server by its environment variables alone."""
+    import e2b
+
+    from support.server import TOKEN
+
+    def point(server):
+        for name in [name for name in os.environ if name.startswith("E2B_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("NO_PROXY", "*")
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.setenv("E2B_API_URL", server.url)
+        monkeypatch.setenv("E2B_SANDBOX_URL", server.url)
+        monkeypatch.setenv("E2B_API_KEY", TOKEN)
+        config = e2b.ConnectionConfig()
+        assert config.api_url == config.get_sandbox_url("id", "domain", 49999) == server.url
+
+    return point

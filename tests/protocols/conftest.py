@@ -1,5 +1,4 @@
 import logging
-import os
 import sys
 
 import pytest
@@ -44,25 +43,6 @@ def small_server(pool_options, monkeypatch):
     tight = {"timeout": 3, "max_sessions": 1, "max_waiting": 0}
     with Server(**pool_options | tight | {"limits": Limits(memory="256m")}) as server:
         yield server
-
-
-@pytest.fixture
-def point_at(monkeypatch):
-    """Points E2B's SDK at a server by its environment variables alone."""
-    import e2b
-
-    def point(server):
-        for name in [name for name in os.environ if name.startswith("E2B_")]:
-            monkeypatch.delenv(name)
-        monkeypatch.setenv("NO_PROXY", "*")
-        monkeypatch.setenv("no_proxy", "*")
-        monkeypatch.setenv("E2B_API_URL", server.url)
-        monkeypatch.setenv("E2B_SANDBOX_URL", server.url)
-        monkeypatch.setenv("E2B_API_KEY", TOKEN)
-        config = e2b.ConnectionConfig()
-        assert config.api_url == config.get_sandbox_url("id", "domain", 49999) == server.url
-
-    return point
 
 
 @pytest.fixture
