@@ -1,12 +1,14 @@
 """E2B's pausing, forks, snapshots and templates, on a service with a store and on one without."""
 
 import threading
+import time
 
 import e2b
 import pytest
 from e2b_code_interpreter import Sandbox
 
 from kernelpool import Limits, Profile
+from kernelpool.store.record import Record
 from support.server import OTHER_TOKEN, Server
 from support.waiting import eventually
 
@@ -75,7 +77,12 @@ def test_forks_go_their_own_ways(pointed):
             assert first.run_code(SHOW).text == "(2, 'other', 'a')"
 
 
-def test_a_snapshot_is_a_template_that_outlasts_its_sandbox(pointed, server):
+def test_a_snapshot_is_a_template_that_outlasts_its_sandbox(pointed, server, monkeypatch):
+    def slow_release(*arguments, release=Record._release):  # lists must not miss a key meanwhile
+        time.sleep(0.2)
+        release(*arguments)
+
+    monkeypatch.setattr(Record, "_release", slow_release)
     with prepared() as sandbox:
         replaced = sandbox.create_snapshot(name="loaded")
         sandbox.run_code("x = 2")

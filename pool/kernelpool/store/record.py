@@ -51,6 +51,7 @@ class Store:
         self.storage = create_storage(settings)
         self.renew_seconds = min(3600.0, (settings.store_expiry or 3600.0) / 10)
         self.tag = ""  # begins the lease ids of sessions with no key, so that replicas find them
+        self.releases: set[asyncio.Future[None]] = set()  # under way
         self._tasks = tasks
         self._records: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
         self._tidying: asyncio.Task[None] | None = None
@@ -87,6 +88,8 @@ class Store:
             found = {h.manifest.key: _lease_of(h) for h in self.storage.heads() if h.manifest}
             return {key: lease for key, lease in found.items() if key}
 
+        if self.releases:  # or a session that has just gone to sleep would be in no list
+            await asyncio.wait(self.releases)
         return await self.call(job, "read", LIST_SECONDS)
 
     async def shared(self, suffix: str) -> dict[str, bytes]:
@@ -318,7 +321,9 @@ class Record:
         await self._queue(lambda: self._owned(lease).save_job(id, record), "written", size)
 
     def release(self, lease: str, status: Status | None) -> None:
-        self._queue(lambda: self._release(lease, status), "written", awaited=False)
+        releasing = self._queue(lambda: self._release(lease, status), "written", awaited=False)
+        self._store.releases.add(releasing)
+        releasing.add_done_callback(self._store.releases.discard)
 
     def delete(self, lease: str, reason: str | None, *, awaited: bool) -> asyncio.Future[None]:
         def job() -> None:
