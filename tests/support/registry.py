@@ -89,6 +89,8 @@ def behind_a_login(registry):
     right = "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
 
     class Handler(BaseHTTPRequestHandler):
+        default_request_version = "HTTP/1.0"  # containerd tries TLS first, and needs a status line
+
         def do_GET(self):
             given = self.headers["Authorization"]
             if self.path.startswith("/token"):
