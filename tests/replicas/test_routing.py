@@ -162,6 +162,19 @@ def test_stopping_replica_finishes_its_cell_and_hands_its_sessions_over(make_rep
             pool.lease(name)
 
 
+def test_request_that_outlasts_the_replica_that_passed_it_on_is_told_so(make_replica):
+    until_met(*(both := [make_replica() for _ in range(2)]))
+    key, owner, other = new_session(*both)
+    with other.client(TOKEN) as http:
+        code = f"open('began', 'w')\n{SLEEP}"
+        call = in_thread(http.post, f"/v1/sessions/{key}/run", json={"code": code})
+        eventually(lambda: owner.http.get(f"/v1/sessions/{key}/files/began").is_success)
+        other.close()
+        reply = call.result()
+    assert (reply.status_code, "may or may not have been done" in reply.text) == (502, True)
+    assert run(owner, key, COUNT).json()["value"] == "1"
+
+
 def replica_command(folder, bucket, *arguments, scheme="http", advertised=None):
     port = s3.free_port()
     own = f"--advertise-url={scheme}://127.0.0.1:{advertised or port}", f"--store={bucket}"

@@ -1,7 +1,7 @@
 """Clients that count upward in their sessions, and the checks of all that they were told.
 
-A client that gets no reply in time goes on to its next call, and still takes the reply when it
-comes. So a key is asked for at other replicas while one of them is paused.
+A client that gets no reply in `patience` seconds goes on to its next call, and still takes the
+reply when it comes. So a key is asked for at other replicas while one of them is paused.
 """
 
 import ast
@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import httpx
 
-PATIENCE_SECONDS = 2.0
 # The sandboxes share this machine's clock, which puts the cells of a key in their true order.
 CELL = """import os, time
 ran = globals().get('ran', []) + [{number}]
@@ -70,12 +69,12 @@ class Client:
         if await self._call("PUT", f"files/{name}", content=f"{self.key} {name}"):
             self.written[name] = time.monotonic()
 
-    async def talk(self, pause, done):
+    async def talk(self, pause, patience, done):
         calls = []
         while not done.is_set():
             step = self._random.choice([self.count] * 3 + [self.write])
             calls.append(asyncio.create_task(step()))
-            await asyncio.wait(calls[-1:], timeout=PATIENCE_SECONDS)
+            await asyncio.wait(calls[-1:], timeout=patience)
             await asyncio.sleep(self._random.uniform(0, 2 * pause))
         await asyncio.gather(*calls)
 
@@ -105,7 +104,7 @@ class Client:
 class Crowd:
     """`async with Crowd(…).talking() as crowd:`. Each client pauses for `pause` s on average."""
 
-    def __init__(self, url, token, clients, pause):
+    def __init__(self, url, token, clients, pause, patience=2.0):
         self.http = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {token}"},
@@ -114,7 +113,7 @@ class Crowd:
             trust_env=False,
         )
         self.clients = [Client(self.http, f"chat-{number}") for number in range(clients)]
-        self._pause = pause
+        self._pace = pause, patience
 
     @contextlib.asynccontextmanager
     async def talking(self):
@@ -122,7 +121,7 @@ class Crowd:
         async with self.http:
             for client in self.clients:
                 await client.count()
-            self._talks = [asyncio.create_task(c.talk(self._pause, done)) for c in self.clients]
+            self._talks = [asyncio.create_task(c.talk(*self._pace, done)) for c in self.clients]
             try:
                 yield self
                 done.set()

@@ -116,7 +116,6 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
             await service.pool.open()
             await service.tenants.open()
             if service.replicas:
-                stack.push_async_callback(service.replicas.close)
                 await service.replicas.open()
             service.started.set()
             yield
@@ -127,6 +126,8 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
                 await frontend.before_close()
             # The pool goes first, so that whoever still waits on it gets a true answer.
             await service.pool.close()
+            if service.replicas:
+                await service.replicas.close()
             server.should_exit = True
             await running
 

@@ -108,7 +108,7 @@ async def test_rolling_update_under_load_fails_no_call_and_loses_nothing(url):
         there("rollout", "status", "deployment/kernelpool", "--timeout=600s")
         eventually(lambda: not earlier & set(there("get", "pods", "-o", "name").split()), 200)
 
-    async with Crowd(url, TOKEN, clients=8, pause=0.5).talking() as crowd:
+    async with Crowd(url, TOKEN, clients=8, pause=0.5, patience=None).talking() as crowd:
         began = time.monotonic()
         await asyncio.to_thread(roll)
         await crowd.until_all_count_after(time.monotonic())

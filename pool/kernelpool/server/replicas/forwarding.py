@@ -17,7 +17,7 @@ from ...store.bucket import Member
 from ...wire import socket_options
 from .. import request_id
 from ..frontend import CLOSE
-from ..problems import RETRY_SOON, Problem
+from ..problems import RETRY_SOON, Problem, stopping
 from ..tls import REPLICA_NAME
 from .exchange import SERVED_BY, Exchange
 from .hops import HEADER, Hop, HopSigner
@@ -79,6 +79,7 @@ class Forwarder:
         )
 
     async def close(self) -> None:
+        self.abort_unless_in({})
         await self._http.close()
 
     def abort_unless_in(self, alive: dict[str, Member]) -> None:
@@ -89,6 +90,8 @@ class Forwarder:
 
     def _request(self, peer: Member, hop: Hop, scope: Scope) -> tuple[dict[str, Any], str]:
         assert peer.address
+        if self._http.closed:
+            raise stopping()
         signed, nonce = self._signer.request(hop._replace(target=peer.id), scope)
         headers = [
             (name.decode("latin-1"), value.decode(errors="replace"))
