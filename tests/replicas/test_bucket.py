@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from kernelpool import BackendError, Closed, Pool
+from kernelpool import BackendError, Closed, Limits, Pool
 from kernelpool.cli import main
 from kernelpool.config import Settings
 from kernelpool.errors import KeyInUse
 from kernelpool.store.bucket import Bucket, members, storage
+from kernelpool.store.bucket.s3 import S3
 from kernelpool.store.head import home_of
 from support import s3
 from support.cells import GATED, running
@@ -180,6 +181,29 @@ def test_clean_up_removes_what_nothing_lists_and_no_more(open_pool, open_bucket,
     assert open_pool().get("a").files.read("f") == b"kept"
 
 
+def test_clean_up_leaves_what_a_session_on_disk_still_reads_its_files_from(open_pool):
+    with open_pool(limits=Limits(disk="64m")) as pool:
+        pool.lease("a").run("for name in 'abc': open(name, 'w').write(name)")
+    with open_pool(limits=Limits(disk="64m")) as pool:
+        files = pool.lease("a").files
+        files.write("a", "first")  # which unlists the blob that the three shared
+        pool._core.store.storage.tidy()
+        files.write("a", "second")
+    files = open_pool().get("a").files
+    assert [files.read(name) for name in "abc"] == [b"second", b"b", b"c"]
+
+
+def test_pool_that_leaves_the_clean_up_to_another_forgets_the_keys_it_has_let_go(open_bucket):
+    _, pool = sorted([open_bucket(), open_bucket()], key=lambda each: each.members.id)
+    pool.members.look()
+    held = pool.claim(HOME)
+    with contextlib.closing(pool.claim(home_of("b"))) as claim:
+        for each in (held, claim):
+            each.save_job("job", b"12345")
+    pool.tidy()
+    assert (dict(pool._sizes), pool._total) == ({HOME: 5}, 5)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -245,14 +269,36 @@ def test_server_that_ignores_a_condition_is_refused(ignored, monkeypatch):
         ("AWS_ACCESS_KEY_ID", "nobody", "S3 answered InvalidAccessKeyId"),
         ("AWS_ENDPOINT_URL", "http://127.0.0.1:{free}", "Connection refused"),
         ("AWS_ENDPOINT_URL", "127.0.0.1:{free}", "AWS_ENDPOINT_URL must be like"),
+        ("AWS_ENDPOINT_URL", "https://127.0.0.1:{minio}", "does not speak TLS"),
         ("AWS_ACCESS_KEY_ID", "user\n", "AWS_ACCESS_KEY_ID has a line break"),
     ],
 )
-def test_wrong_setting_is_named(variable, value, cause, bucket, monkeypatch):
-    monkeypatch.setenv(variable, value.format(free=s3.free_port()))
+def test_wrong_setting_is_named(variable, value, cause, minio, bucket, monkeypatch):
+    monkeypatch.setenv(variable, value.format(free=s3.free_port(), minio=minio.address[1]))
     with pytest.raises((BackendError, ValueError), match=cause) as raised:
         Pool(store=bucket, warm=0)
     assert "a-wrong-secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (b"", "the connection to S3 broke"),
+        (b"HTTP/1.0 502 Bad Gateway\r\n\r\n<html>", "S3 answered 502 Bad Gateway"),
+    ],
+)
+def test_failure_of_a_proxy_before_s3_is_named_without_its_address(reply, cause, monkeypatch):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(reply)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        s3.use(monkeypatch, server.server_address)
+        with pytest.raises(OSError) as raised:
+            S3("s3://bucket", 30, retries=0).get("name")
+        server.shutdown()
+    assert raised.value.strerror == cause
 
 
 def test_missing_bucket_is_named(bucket):

@@ -13,7 +13,7 @@ from .s3 import ABSENT, S3, in_parallel
 
 VERSION = 1
 KEYS, BLOBS = "keys", "blobs"
-OBJECT = re.compile(r"(\d+)-[0-9a-f]+")  # a blob's: the epoch that wrote it, and a random part
+OBJECT = re.compile(r"\d+-[0-9a-f]+")  # a blob's: the epoch that wrote it, and a random part
 
 _ENTRY = re.compile(rb"kernelpool bucket (\d{1,9})\n(.*?)\n(.*)", re.S)
 

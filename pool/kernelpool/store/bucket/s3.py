@@ -150,15 +150,24 @@ def _with_cause() -> Iterator[None]:
 
 
 def _cause(text: str) -> str:
-    """obstore's message is a page long: the request, S3's reply, and then the chain of causes."""
+    """obstore's message is a page long: the request, S3's reply, and then the chain of causes.
+
+    This leaves out the request and its time: a session's notice has the cause, once for each text.
+    """
     if said := re.search(r"<Code>(.*?)</Code>\s*<Message>(.*?)\.?</Message>", text, re.S):
         return one_line(html.unescape(f"S3 answered {said[1]}: {said[2]}"), 300)
     if re.search(r"latest/api/token|latest/meta-data", text):
         return "no AWS credentials were found"
     if "TimedOut" in text:
         return "S3 did not answer in time"
+    if "InvalidContentType" in text:
+        return "its endpoint begins with https://, but the server does not speak TLS"
     if inner := re.findall(r'(?:message|error): "(.*)"', text):
         return one_line(f"S3 could not be reached ({inner[-1]})", 300)
     if certificate := re.search(r"InvalidCertificate\(\s*(\w+)", text):
         return f"S3's TLS certificate is not trusted ({certificate[1]})"
+    if status := re.search(r"non-2xx status code: (\d+[\w ]*)", text):
+        return f"S3 answered {status[1]}"
+    if "HTTP error: " in text:
+        return "the connection to S3 broke"
     return one_line(text.partition("\n")[0].rstrip(": ."), 300)

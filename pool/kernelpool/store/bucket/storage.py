@@ -200,6 +200,10 @@ class Bucket(Storage):
         if all(self.members.id < other for other in self.members.others):
             self.members.has_had_others = bool(self.members.others)
             super().tidy()
+        else:  # no scan here would ever find that the others have deleted these
+            with self._lock:
+                for home in self._sizes.keys() - self._claimed:
+                    self._total -= self._sizes.pop(home)
 
     def after_save(self) -> None:
         if not self.members.has_had_others:  # else the sizes that this pool knows may be too high
@@ -235,10 +239,9 @@ class Bucket(Storage):
         self.members.forget_revoked()
 
     def _remove_unlisted(self, home: str, entry: Entry, sizes: dict[str, int]) -> None:
-        """An owner's own may be about to be listed."""
-        unlisted = sizes.keys() - entry.objects
-        if unlisted and entry.owner:
-            unlisted = {name for name in unlisted if int(name.partition("-")[0]) < entry.epoch}
+        """Not while the key has an owner, which may be about to list one. With `disk` it also
+        reads files from blobs that it no longer lists, whichever epoch wrote them."""
+        unlisted = set() if entry.owner else sizes.keys() - entry.objects
         self.s3.delete(*(f"{BLOBS}/{home}/{name}" for name in unlisted))
         for name in unlisted:
             del sizes[name]
