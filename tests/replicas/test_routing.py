@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from kernelpool import connect
+from kernelpool.cli import main
 from kernelpool.pool import LocalPool
 from kernelpool.server.replicas import route
 from kernelpool.server.service import Service
@@ -124,6 +125,26 @@ def test_client_that_hangs_up_stops_its_cell_and_leaves_no_half_file(pair):
     assert run(owner, key, "open('f').read()").json()["value"] == "'old'"
 
 
+@pytest.mark.parametrize(
+    ("method", "header", "status"),
+    [
+        ("PUT", "Content-Length: 2", 204),
+        ("PUT", "Content-Length: 200", 204),
+        ("PUT", "X-Note: a\x01b", 400),
+        ("put", "X-Note: a", 405),
+    ],
+)
+def test_malformed_upload_is_passed_on_whole_or_refused(method, header, status, pair):
+    key, owner, other = new_session(*pair, code="open('f', 'w').write('old')")
+    with socket.create_connection(("127.0.0.1", other.port), 30) as connection:
+        head = f"{method} /v1/sessions/{key}/files/f HTTP/1.1\r\nHost: localhost\r\n{header}\r\n"
+        head += f"Authorization: Bearer {TOKEN}\r\nTransfer-Encoding: chunked\r\n\r\n"
+        connection.sendall(f"{head}5\r\nwhole\r\n0\r\n\r\n".encode())
+        assert int(connection.recv(1000).split()[1]) == status
+    expected = "whole" if status == 204 else "old"
+    assert owner.http.get(f"/v1/sessions/{key}/files/f").text == expected
+
+
 def test_client_cannot_pose_as_a_replica_and_sees_no_replicas_header(pair):
     key, owner, other = new_session(*pair)
     reply = run(other, key, COUNT, headers={"X-Request-Id": "mine"})
@@ -215,9 +236,9 @@ def test_cell_of_a_replica_that_is_killed_is_not_run_again(make_replica, bucket,
 
 
 def test_owner_that_cannot_be_reached_keeps_its_key_and_is_named(
-    make_replica, bucket, tmp_path, monkeypatch
+    make_replica, minio, bucket, tmp_path, monkeypatch, capfd, caplog
 ):
-    monkeypatch.setattr(route, "WAIT_SECONDS", 1)
+    monkeypatch.setattr(route, "WAIT_SECONDS", 4)  # several heartbeats, and so several tries
     way = Proxy(None, ("127.0.0.1", s3.free_port()))
     with replica_command(tmp_path, bucket, advertised=way.address[1]) as owner:
         with connect(owner.url, token=TOKEN) as direct:
@@ -225,6 +246,16 @@ def test_owner_that_cannot_be_reached_keeps_its_key_and_is_named(
         reply = run(other := make_replica(), "a", COUNT)
         assert reply.status_code == 503
         assert "advertise_url" in reply.json()["error"]["message"]
+
+        assert main(["ps", f"--url={other.url}", f"--token={TOKEN}"]) == 0
+        assert "A replica did not answer" in capfd.readouterr().err
+        with connect(other.url, token=TOKEN) as pool:
+            assert pool.sessions() == []
+        assert "may be missing from the list" in caplog.text
+
+        with Proxy(minio.address, way.address):  # some other server has that address
+            eventually(lambda: "is no replica" in other.http.get("/v1/sessions/a").text)
+        assert "check the advertise_url of" in caplog.text
         with Proxy(("127.0.0.1", httpx.URL(owner.url).port), way.address):
             assert eventually(lambda: run(other, "a", COUNT).json().get("value")) == "2"
 

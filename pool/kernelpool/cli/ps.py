@@ -79,6 +79,8 @@ async def _fetch(
             about = await pool.http.ask("GET", "/pool")
             stats[about.get("stats_of")] = about["stats"]
             found = await pool.http.ask("GET", f"/sessions?memory=true&asleep={asleep}")
+            if not found.get("complete", True):
+                typer.echo("A replica did not answer, so its sessions may be missing.", err=True)
             # By lease, since two of the tokens may be one tenant's.
             whose = {"tenant": about.get("stats_of")}
             sessions |= {session["lease"]: session | whose for session in found["sessions"]}

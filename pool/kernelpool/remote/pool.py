@@ -20,7 +20,7 @@ from ..session import Checkpoint
 from ..session.host_tools import Toolbox
 from ..session.recovery.checkpoint import state_of
 from ..session.workspace.upload_download import chunks_at
-from ..tasks import in_thread, resolve
+from ..tasks import in_thread, log, resolve
 from ..wire import EVENTS, to_json, to_segment
 from .http_client import HttpClient
 from .replies import NotFound
@@ -87,6 +87,8 @@ class ServicePool:
     async def sessions(self, asleep: bool) -> list[RemoteSession]:
         await self.open()
         found = await self.http.ask("GET", "/sessions?asleep=true" if asleep else "/sessions")
+        if not found.get("complete", True):
+            log.warning("a replica did not answer, so its sessions may be missing from the list")
         return list(map(self._handle, found["sessions"]))
 
     async def run(self, cell: CellArguments, sink: OutputSink | None) -> Result:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import re
 import socket
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
@@ -14,6 +15,7 @@ from starlette.types import Scope
 from yarl import URL
 
 from ...store.bucket import Member
+from ...tasks import log
 from ...wire import socket_options
 from .. import request_id
 from ..frontend import CLOSE
@@ -29,6 +31,9 @@ _OF_ONE_CONNECTION = frozenset(
     b"connection keep-alive transfer-encoding upgrade te trailer expect date".split()
 ) | {HEADER}
 _HEADER = HEADER.decode()
+# aiohttp would change or refuse any others.
+_METHODS = frozenset(["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"])
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Unreachable(Exception):
@@ -37,6 +42,23 @@ class Unreachable(Exception):
 
 class _Broken(Exception):
     """The request was sent, in whole or in part."""
+
+
+class _NoReplica(_Broken):
+    """The reply was not signed."""
+
+
+def _headers_to_pass(scope: Scope) -> list[tuple[str, str]]:
+    dropped = _OF_ONE_CONNECTION | {request_id.HEADER}
+    if any(name == b"transfer-encoding" for name, _ in scope["headers"]):
+        dropped |= {b"content-length"}  # the chunks decide here, so it must not decide there
+    headers = []
+    for name, value in scope["headers"]:
+        if name not in dropped and not name.startswith(b"sec-websocket-"):
+            if _CONTROL.search(value):
+                raise Problem(400, f"The header {name.decode():.80} has a control character.")
+            headers.append((name.decode(), value.decode(errors="replace")))
+    return headers
 
 
 def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -93,13 +115,7 @@ class Forwarder:
         if self._http.closed:
             raise stopping()
         signed, nonce = self._signer.request(hop._replace(target=peer.id), scope)
-        headers = [
-            (name.decode("latin-1"), value.decode(errors="replace"))
-            for name, value in scope["headers"]
-            if name not in _OF_ONE_CONNECTION
-            and name != request_id.HEADER
-            and not name.startswith(b"sec-websocket-")
-        ]
+        headers = _headers_to_pass(scope)
         headers += [(_HEADER, signed), (request_id.HEADER.decode(), request_id.of(scope))]
         scheme, _, authority = peer.address.url.partition("://")
         path, query = (scope[part].decode("latin-1") for part in ("raw_path", "query_string"))
@@ -113,7 +129,7 @@ class Forwarder:
 
     def _check(self, reply: aiohttp.ClientResponse, nonce: str) -> str:
         if not (served_by := self._signer.check_reply(reply.headers.get(_HEADER, ""), nonce)):
-            raise _Broken
+            raise _NoReplica(f"{reply.url.origin()} answered {reply.status}, but not as a replica")
         return served_by
 
     async def ask(self, peer: Member, scope: Scope) -> Any:
@@ -129,6 +145,8 @@ class Forwarder:
     async def forward(self, peer: Member, hop: Hop, exchange: Exchange) -> None:
         """It raises Unreachable if nothing was sent, and never sends anything twice."""
         kind, scope = exchange.scope["type"], exchange.scope
+        if scope.get("method", "GET") not in _METHODS:
+            raise Problem(405, "Method Not Allowed")
         relay = _Relay(exchange)
         request, nonce = self._request(peer, hop, scope)
         work = self._pass_request if kind == "http" else self._pass_websocket
@@ -136,6 +154,16 @@ class Forwarder:
         self._under_way[aborted] = peer.id
         try:
             await relay.run(work(relay, request, nonce), aborted)
+        except _NoReplica as error:
+            log.warning("check the advertise_url of the replica %s: %s", peer.tag, error)
+            raise Problem(
+                502,
+                f"What answered at the address of the replica {peer.tag} is no replica of this "
+                "service. The call was not sent again. The operator should check that replica's "
+                "advertise_url.",
+                "backend",
+                RETRY_SOON,
+            ) from None
         except (_Broken, aiohttp.ClientError):
             if not relay.has_replied:
                 raise Problem(

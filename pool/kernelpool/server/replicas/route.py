@@ -46,7 +46,7 @@ class Route:
         if name and not self._tag:
             self._keys = exchange.scope[TENANT].pool_keys(name)
         self.key = self._keys[0] if self._keys else ""
-        self._deadline = 0.0
+        self._deadline = 0.0  # from the first wait, for all of the request's tries
 
     def guess(self, last_served_by: str | None) -> Member | None:
         """For a client's own request, so that only the replica that is likeliest asks the store."""
@@ -57,7 +57,6 @@ class Route:
         return self._peers.place(self.key, self._to_avoid())
 
     async def choose(self) -> Member | None:
-        self._deadline = time.monotonic() + WAIT_SECONDS
         if self.key:
             return await self._by_key()
         if self._tag:
@@ -129,6 +128,7 @@ class Route:
 
     async def _wait_for(self, peer: Member) -> None:
         """Until it can be tried again, or has gone."""
+        self._deadline = self._deadline or time.monotonic() + WAIT_SECONDS
         while self._members.others.get(peer.id) is peer and not self._peers.is_usable(peer):
             if time.monotonic() > self._deadline:
                 break
