@@ -57,8 +57,8 @@ def open_bucket(bucket, monkeypatch):
     monkeypatch.setattr(members, "EXPIRY_SECONDS", 4)
     with contextlib.ExitStack() as stack:
 
-        def open_one():
-            (opened := Bucket(Settings(store=bucket))).open()
+        def open_one(**settings):
+            (opened := Bucket(Settings(store=bucket, **settings))).open()
             stack.callback(opened.leave)
             return opened
 
@@ -342,6 +342,28 @@ def test_frozen_folder_is_copied_whole(version, tmp_path, bucket, open_pool, cap
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     assert "dropped" in open_pool(warm=0).lease("dropped").run("1").notice
     check_frozen_sessions(open_pool, caplog)
+
+
+def test_script_beside_a_replica_does_not_apply_its_own_expiry(open_pool, open_bucket):
+    with open_pool() as pool:
+        pool.lease("a").run("x = 1")
+    script, replica = sorted(
+        (open_bucket(store_expiry=0.001) for _ in "ab"), key=lambda b: b.members.id
+    )
+    replica.members.advertise(members.Address("http://127.0.0.1:1", None))
+    script.members.look()
+    script.tidy()
+    assert replica.find(home_of("a"))
+    replica.leave()
+    script.members.look()
+    script.tidy()
+    assert not script.find(home_of("a"))
+
+
+def test_copy_of_a_folder_that_is_no_store_fails(tmp_path, bucket, capfd):
+    (tmp_path / "store").mkdir()
+    assert main(["copy-store", str(tmp_path), bucket]) == 2
+    assert "holds no session" in capfd.readouterr().err
 
 
 def test_copy_names_what_it_leaves_and_overwrites_nothing(

@@ -29,6 +29,8 @@ def copy_store(
     source = Folder(Settings(store=folder))
     if not source.path.is_dir():
         raise ValueError(f"There is no folder {folder}.")
+    if not any(source.homes()):
+        raise ValueError(f"{folder} holds no session. Is it the folder that was given as store?")
     target = create_storage(Settings(store=bucket, store_size=_NO_LIMIT, store_expiry=None))
     totals = Counter[str]()
     try:

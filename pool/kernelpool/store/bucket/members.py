@@ -114,6 +114,12 @@ class Members:
     def is_valid(self) -> bool:
         return _now() < self._valid_until
 
+    @property
+    def is_first(self) -> bool:
+        """Replicas come before other pools, such as a script's, and then the lowest id."""
+        own = (not self._address, self.id)
+        return all(own < (not other.address, other.id) for other in self.others.values())
+
     def check(self) -> None:
         """Raise unless no other pool can have taken this one's keys."""
         if not self.is_valid:

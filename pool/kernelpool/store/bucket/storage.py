@@ -196,8 +196,8 @@ class Bucket(Storage):
     # Cleaning up
 
     def tidy(self) -> None:
-        """It reads every key, so one pool does it for all."""
-        if all(self.members.id < other for other in self.members.others):
+        """It reads every key, so one pool does it for all, by its own size and expiry."""
+        if self.members.is_first:
             self.members.has_had_others = bool(self.members.others)
             super().tidy()
         else:  # no scan here would ever find that the others have deleted these
