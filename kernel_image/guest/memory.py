@@ -112,10 +112,11 @@ class Memory:
 
     def limit_was_reached(self) -> bool:
         """False after a kill means that the host, not this sandbox, ran out."""
-        if self.v2:
-            return _field(self._text(self._events), b"oom") > 0
-        peak = _read(f"{self.folder}/memory.max_usage_in_bytes")
-        return not peak.isdigit() or int(peak) >= FULL * self.limit
+        if self.v2 and _field(self._text(self._events), b"oom"):
+            return True
+        # crun gives the limit to our cgroup's parent too, which may be the one that counts the OOM.
+        peak = _read(f"{self.folder}/memory.{'peak' if self.v2 else 'max_usage_in_bytes'}")
+        return int(peak) >= FULL * self.limit if peak.isdigit() else not self.v2
 
     def held(self) -> int:
         """The bytes that cannot be evicted: the heap, and the files in tmpfs."""
