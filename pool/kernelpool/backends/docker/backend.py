@@ -168,10 +168,21 @@ class DockerBackend:
             if not _NO_PROFILE.search(refusal.reason):
                 raise self._explain(refusal, self._spec) from None
             self._apparmor = False
+            if self._host.podman:
+                await self._warn_of_denied_signals()
             default = "containers-default" if self._host.podman else "docker-default"
             return f"{default} ({APPARMOR_NAME} is not loaded)"
         await asyncio.shield(_spawn(self._launches, trial.destroy()))
         return APPARMOR_NAME
+
+    async def _warn_of_denied_signals(self) -> None:
+        api, _ = await self._connect()
+        trial = await self.start(spec=replace(self._spec, command=podman.TRY_SIGNAL))
+        try:
+            if await api.while_alive(trial.read()):
+                log.warning(podman.SIGNALS_DENIED)
+        finally:
+            await asyncio.shield(_spawn(self._launches, trial.destroy()))
 
     async def _launch(
         self, spec: Spec, full_share: bool = False, is_watcher: bool = False

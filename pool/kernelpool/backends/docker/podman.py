@@ -34,6 +34,20 @@ for name, most in json.loads(sys.argv[1]).items():
     resource.setrlimit(which, (most if hard < 0 else min(most, hard),) * 2)
 os.execvp(sys.argv[2], sys.argv[2:])
 """
+# Under AppArmor 4, crun adds its own label to a container's, which the default profile then takes
+# for a stranger's. This prints something if so.
+_TRY_SIGNAL = """\
+import os, signal
+if os.fork(): os.wait()
+else:
+    try: os.kill(os.getppid(), signal.SIGCONT)
+    except PermissionError: print("denied")
+"""
+TRY_SIGNAL = ("python", "-I", "-S", "-c", _TRY_SIGNAL)
+SIGNALS_DENIED = (
+    "Podman's default AppArmor profile denies signals inside a sandbox, so interrupting a cell or "
+    "stopping a command will fail. Load kernelpool's profile: `kernelpool apparmor --help`."
+)
 
 
 def correct_host(host: Host, own_info: Mapping[str, Any], spec: Spec) -> Host:
