@@ -17,7 +17,7 @@ and may lead to the same sandboxes. A module may also define:
     DEFAULT = False to run only when it is named
     FAILS           {a test's name: why it cannot hold there}; such a test must then fail
 
-Every module is imported to read DEFAULT, so none may start anything as it is imported.
+Any module may be imported to read DEFAULT, so none may start anything as it is imported.
 """
 
 import contextlib
@@ -31,18 +31,13 @@ from . import targets
 
 
 def _chosen():
-    found = {
-        module.name: importlib.import_module(f"{targets.__name__}.{module.name}")
-        for module in pkgutil.iter_modules(targets.__path__)
-        if not module.name.startswith("_")
-    }
+    known = [module.name for module in pkgutil.iter_modules(targets.__path__)]
     wanted = os.environ.get("CONTRACT_TARGETS", "").replace(",", " ").split()
-    if wanted == ["all"]:
-        return found
-    if unknown := set(wanted) - set(found):
-        raise pytest.UsageError(f"CONTRACT_TARGETS: {min(unknown)!r} is not one of {list(found)}")
-    names = wanted or [name for name, module in found.items() if getattr(module, "DEFAULT", True)]
-    return {name: found[name] for name in names}
+    names = known if wanted in ([], ["all"]) else wanted
+    if unknown := set(names) - set(known):
+        raise pytest.UsageError(f"CONTRACT_TARGETS: {min(unknown)!r} is not one of {known}")
+    found = {name: importlib.import_module(f"{targets.__name__}.{name}") for name in names}
+    return {name: each for name, each in found.items() if wanted or getattr(each, "DEFAULT", True)}
 
 
 _TARGETS = _chosen()

@@ -1,6 +1,6 @@
 """Each restriction is disabled in turn, on real containers, and its check alone must fail.
 
-Swap needs a host that has some, so tests/slow/cgroup2 opens that one.
+Swap needs a host that has some, so tests/slow/qemu/cgroup2 opens that one.
 """
 
 import os

@@ -18,7 +18,7 @@ def pytest_runtest_logreport(report):
 def _in_the_machine():
     # They use up the host's memory, add swap to it and unload its AppArmor profile.
     if socket.gethostname() != "kernelpool-vm":
-        pytest.fail("Run these with tests/slow/cgroup2/run, never on a real host.", pytrace=False)
+        pytest.fail("Run these with tests/slow/qemu/run, never on a real host.", pytrace=False)
 
 
 @pytest.fixture(scope="session")
