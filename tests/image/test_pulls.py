@@ -62,7 +62,7 @@ def configure(tmp_path, monkeypatch):
         ("absent", "docker-credential-absent, which config.json names, is not on the PATH"),
         ("fails", "docker-credential-fails failed: .*your session has ended"),
         ("garbles", "what docker-credential-garbles has for that registry is malformed"),
-        ("expired", "unauthorized"),
+        ("expired", "(?i)unauthorized"),
     ],
 )
 def test_broken_helper_stops_only_a_private_pull_and_is_named(configure, hub, helper, words):

@@ -104,6 +104,10 @@ def behind_a_login(registry):
 
         do_HEAD = do_GET
 
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.reply(404, {})  # no OAuth, so containerd asks for its token by GET
+
         def reply(self, status, body, **headers):
             self.send_response(status)
             for header in {"Content-Type": "application/json", **headers}.items():
