@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import platform
+import re
 import socket
 import subprocess
 from pathlib import Path
@@ -15,7 +16,7 @@ from kernelpool.backends.docker import connect
 from kernelpool.backends.profiles import APPARMOR_FILE, APPARMOR_NAME
 from kernelpool.errors import BackendError
 from kernelpool.limits import MAX_FILES, MIB, Limits
-from kernelpool.spec import UID
+from kernelpool.spec import UID, Spec
 from support.daemons import REMAP_BASE, Daemon
 from support.needs import need_program, need_root
 
@@ -338,6 +339,12 @@ async def test_under_userns_remap_the_user_is_another_on_the_host(
         assert await ask(sandbox, "int(open('/proc/self/uid_map').read().split()[1])") == REMAP_BASE
         assert await ask(sandbox, "open('a', 'w').close() or os.stat('a').st_uid") == UID
         await rig.destroy(sandbox)
+
+
+def test_apparmor_profile_lets_a_sandbox_write_to_each_tmpfs() -> None:
+    (writable,) = re.findall(r"/\{(\S+?)\}/\S+ rwlk,", APPARMOR_FILE.read_text())
+    folders = Spec(("python",), Limits(), packages=True).tmpfs
+    assert {f"/{name}" for name in writable.split(",")} == {folder.path for folder in folders}
 
 
 def test_apparmor_profile_compiles_under_its_name() -> None:

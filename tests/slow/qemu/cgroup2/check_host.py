@@ -43,6 +43,18 @@ plt.plot([1, 2])
     assert "DENIED" not in shell("dmesg")
 
 
+def test_packages_can_be_written_and_run_under_the_profile(make_pool):
+    shell("dmesg --clear")
+    code = f"""
+import shutil, subprocess
+subprocess.check_call([shutil.copy(shutil.which('cat'), '/packages'), '/dev/null'])
+{LABEL}
+"""
+    result = make_pool(allow_hosts=["unused.test"], snapshot=False).run(code)
+    assert result.value == "'kernelpool (enforce)'", result.to_text()
+    assert "DENIED" not in shell("dmesg")
+
+
 def test_profile_holds_where_the_mounts_do_not(make_pool, monkeypatch):
     def change(_, host):
         host["Tmpfs"]["/tmp"] = host["Tmpfs"]["/tmp"].replace("noexec", "exec")
