@@ -5,7 +5,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test test-unit lint bench soak crash-test fuzz test-builds test-cgroup2 test-kubernetes
-.PHONY: test-docker28 test-podman5 failover-test test-windows
+.PHONY: test-docker28 test-podman5 test-aarch64 failover-test test-windows
 .PHONY: test-large-files test-image test-image-embedded test-snapshots test-tools test-open-webui
 
 help:  ## List the targets
@@ -83,6 +83,9 @@ test-cgroup2: .venv/.dev  ## Run the tests of the limits on cgroup v2
 
 test-podman5: .venv/.dev  ## Test Podman 5 on cgroup v2, with and without root
 	tests/slow/qemu/run podman
+
+test-aarch64: .venv/.dev  ## Run a kernel on an emulated aarch64 machine, as root
+	tests/slow/qemu/run aarch64
 
 test-kubernetes: .venv/.dev  ## Run the tests on a one-node cluster, as root
 	tests/slow/kubernetes/run
