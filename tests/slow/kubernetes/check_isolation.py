@@ -65,7 +65,7 @@ async def test_unconfined_pod_waits_for_as_long_as_the_others_pull_the_image(poo
     try:
         await backend.open(pool._core.spec)
         monkeypatch.setattr(bootstrap, "_source", lambda: source)
-        pod = await backend._launch("unconfined", bootstrap.order("left"))
+        pod = await backend._launch("unconfined", bootstrap.order("left"), pool._core.spec)
         assert await pod.answer() == {"seconds": 0}
         await pod.destroy()
     finally:
