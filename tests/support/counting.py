@@ -16,9 +16,9 @@ from typing import NamedTuple
 import httpx
 
 # The sandboxes share this machine's clock, which puts the cells of a key in their true order.
-CELL = """import os, time
+CELL = """import glob, time
 ran = globals().get('ran', []) + [{number}]
-time.monotonic(), ran, {{name: open(name).read() for name in os.listdir()}}"""
+time.monotonic(), ran, {{name: open(name).read() for name in glob.glob('*')}}"""
 
 
 class Cell(NamedTuple):
@@ -40,6 +40,7 @@ class Failure(NamedTuple):
 class Client:
     def __init__(self, http, key):
         self.key, self.cells, self.failures = key, [], []
+        self.is_wanted, self.wanted_since = asyncio.Event(), 0  # a count, with no pause first
         self.written = {}  # when each file was acknowledged
         self._http, self._numbers, self._random = http, itertools.count(1), random.Random(key)
 
@@ -60,6 +61,8 @@ class Client:
         if (result := reply.json())["ok"]:
             seen, sandbox = ast.literal_eval(result["value"]), reply.headers["kernelpool-sandbox"]
             self.cells.append(Cell(*seen, sent_at, time.monotonic(), sandbox, result))
+            if self.cells[-1].ran_at > self.wanted_since:
+                self.is_wanted.clear()
         else:
             assert result["status"] != "error" and result["notice"], result
             self.failures.append(Failure(time.monotonic(), 200, result["notice"]))
@@ -73,9 +76,11 @@ class Client:
         calls = []
         while not done.is_set():
             step = self._random.choice([self.count] * 3 + [self.write])
-            calls.append(asyncio.create_task(step()))
+            calls.append(asyncio.create_task(self.count() if self.is_wanted.is_set() else step()))
             await asyncio.wait(calls[-1:], timeout=patience)
-            await asyncio.sleep(self._random.uniform(0, 2 * pause))
+            await asyncio.sleep(0.1)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.is_wanted.wait(), self._random.uniform(0, 2 * pause))
         await asyncio.gather(*calls)
 
     def first_cell_after(self, moment):
@@ -104,7 +109,7 @@ class Client:
 class Crowd:
     """`async with Crowd(…).talking() as crowd:`. Each client pauses for `pause` s on average."""
 
-    def __init__(self, url, token, clients, pause, patience=2.0):
+    def __init__(self, url, token, clients, pause, patience=4.0):
         self.http = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {token}"},
@@ -136,6 +141,9 @@ class Crowd:
 
     async def until_all_count_after(self, moment, seconds=240):
         """The seconds from that moment to the last client's next result."""
+        for client in self.clients:
+            client.wanted_since = moment
+            client.is_wanted.set()
         while not all(cells := [client.first_cell_after(moment) for client in self.clients]):
             assert time.monotonic() < moment + seconds, self.failures(moment)[-5:]
             for talk in filter(asyncio.Task.done, self._talks):

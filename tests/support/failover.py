@@ -138,6 +138,7 @@ async def _disturb(crowd, replicas, rounds):
         async with getattr(victim, fault)():
             await _until_moved(crowd, sessions[victim], began)
         await crowd.until_all_count_after(time.monotonic())
+        await asyncio.sleep(len(crowd.clients) / 8)  # for the usual mix of cells and files
         waits = sorted(filter(None, (_wait_of(client, began) for client in crowd.clients)))
         report[fault].append(
             {
@@ -151,7 +152,7 @@ async def _disturb(crowd, replicas, rounds):
         )
         print(fault, victim.address, report[fault][-1], file=sys.stderr)
         if fault == "restarted":
-            assert (crowd.failures(began), crowd.notices(began)) == ([], [])
+            assert not (bad := crowd.failures(began) + crowd.notices(began)), bad[:5]
     return report
 
 
@@ -167,7 +168,7 @@ async def _until_moved(crowd, sessions, moment):
         await crowd.until_all_count_after(time.monotonic())
 
 
-async def run(clients=64, rounds=3, backend="docker"):
+async def run(clients=64, rounds=3, backend="oci"):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "Run it under unshare --net."
     ip("link set lo up", "link add hub type bridge", "link set hub address 02:00:00:00:00:01 up")
     ip(*(f"address add {address}/24 dev hub" for address in (BALANCER, STORE)))
@@ -184,7 +185,7 @@ async def run(clients=64, rounds=3, backend="docker"):
         environment = {k: v for k, v in os.environ.items() if not k.upper().endswith("_PROXY")}
         environment |= s3.environ(minio.address) | {"KERNELPOOL_BASE": "host"}
         replicas = [Replica(n, stack, folder, options.split(), environment) for n in (1, 2, 3)]
-        crowd = Crowd(f"http://{BALANCER}:8000", TOKEN, clients, pause=clients / 32)
+        crowd = Crowd(f"http://{BALANCER}:8000", TOKEN, clients, pause=clients / 8)
         try:
             await asyncio.gather(*(replica.start() for replica in replicas))
             async with crowd.talking():

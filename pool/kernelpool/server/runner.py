@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from ..tasks import settled
 from ..wire import socket_options
 from .app import create_app
 from .frontend import CLOSE, MAX_BODY
@@ -126,9 +127,10 @@ async def serving(service: Service, listener: socket.socket) -> AsyncIterator[No
                 await frontend.before_close()
             # The pool goes first, so that whoever still waits on it gets a true answer.
             await service.pool.close()
-            if service.replicas:
-                await service.replicas.close()
             server.should_exit = True
+            if service.replicas:  # what it still passes on gets a reply before uvicorn cancels it
+                await settled(running, SHUTDOWN_SECONDS - 1)
+                await service.replicas.close()
             await running
 
 
