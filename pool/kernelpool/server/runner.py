@@ -23,6 +23,7 @@ from .service import Service
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
 PING_SECONDS = 20  # proxies cut a websocket that is silent
 SHUTDOWN_SECONDS = 5  # for the last replies to be read
+_UNUSED_SECONDS = 2
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -77,6 +78,12 @@ class _Server(uvicorn.Server):
                 await asyncio.sleep(0)
         for each in self.servers:
             each.close()
+        # Closing a kept connection could meet a balancer's next request on it, which is then lost.
+        # Each reply now closes its own, so wait for as long as they are being used up.
+        state, served = self.server_state, -1
+        while served != state.total_requests and any(type(c) is _Http for c in state.connections):
+            served = state.total_requests
+            await asyncio.sleep(_UNUSED_SECONDS)
 
 
 @contextlib.asynccontextmanager
