@@ -2,6 +2,7 @@
 
 import os
 import random
+import socket
 
 import httpx
 import pytest
@@ -103,10 +104,18 @@ def test_download_resumes_only_if_the_file_is_the_same(server):
 def test_file_that_is_replaced_on_its_way_is_cut_short_and_never_mixed(server):
     url = "/v1/sessions/awake/files/replaced"
     server.http.put(url, content=DATA)
-    with server.http.stream("GET", url) as reply:
+    # Or Linux may grow the buffer until it holds the whole file.
+    slow = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**18)])
+    with (
+        httpx.Client(transport=slow, headers=server.http.headers, timeout=120) as http,
+        http.stream("GET", server.url + url) as reply,
+    ):
         server.http.put(url, content=os.urandom(END))
+        pieces = []
         with pytest.raises(httpx.RemoteProtocolError):
-            reply.read()
+            for piece in reply.iter_bytes():
+                pieces.append(piece)
+    assert DATA.startswith(b"".join(pieces))
     server.http.delete(url)
 
 

@@ -74,7 +74,7 @@ def test_each_token_sees_only_its_own_sessions(server):
     run(server.http, "mine = 1")
     unkeyed = server.http.post("/v1/sessions").json()
     with server.client(OTHER_TOKEN) as other:
-        assert other.get("/v1/sessions").json() == {"sessions": []}
+        assert other.get("/v1/sessions").json() == {"sessions": [], "complete": True}
         assert other.get("/dashboard.json").json()["sessions"] == []
         for route in (CHAT, f"/v1/sessions/{unkeyed['name']}"):
             for tail in ("", "/variables", "/files", "/checkpoint", "/notebook"):
