@@ -1,7 +1,7 @@
 """Reads saved variables back into a kernel.
 
 Checkpoints on users' disks name this module's functions. Keep each name and its arguments for ever.
-docs/checkpoints.md describes the layout.
+docs/reference/checkpoint-format.md describes the layout.
 """
 
 from __future__ import annotations

@@ -62,6 +62,7 @@ class Lab:
             header, _, _, content = deserialize_msg_from_ws_v1(self.socket.recv())[1][:4]
             content = json.loads(content)
             assert content.get("execution_state") not in ("dead", "restarting")
+            assert content.get("status") != "aborted"
             if json.loads(header)["msg_type"] == kind:
                 return content
 
@@ -86,6 +87,7 @@ def test_a_notebook_in_jupyterlab_from_opening_to_shutdown(server):
     eventually(lambda: server.get(kernel).json()["execution_state"] == "busy")
     server.post(f"{kernel}/interrupt").raise_for_status()
     assert lab.until("error")["ename"] == "KeyboardInterrupt"
+    assert lab.until("status")["execution_state"] == "idle"  # until then a new cell is aborted
 
     lab.execute(waiting)
     lab.until("stream")

@@ -2,7 +2,8 @@
 
 `template` boots a kernel, has `heap` tidy it, and saves it. `capture` freezes a fork of it,
 `layout` turns its memory into system calls, and `loader` makes a program of those. `resources` is
-what each copy must open again, and `identity` what it must not share. See docs/snapshot.md.
+what each copy must open again, and `identity` what it must not share.
+See docs/reference/snapshot.md.
 """
 
 
