@@ -24,7 +24,7 @@ test: test-tools  ## Run the tests
 	export KERNELPOOL_BASE=$(TEST_BASE) && \
 	$(MAKE) -j 2 test-image test-image-embedded && \
 	$(MAKE) test-snapshots && \
-	$(BIN)/python -m pytest -n 4 --dist loadfile -m "not slow" $$options
+	$(BIN)/python -m pytest -n 4 -m "not slow" $$options
 
 # It leaves out the tests of third-party clients, whose imports are slow.
 test-unit: .venv/.dev  ## Run the tests that need no engine and no root

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import sys
 
@@ -14,6 +15,21 @@ os.environ["KERNELPOOL_BASE"] = "host" if sys.platform == "linux" else ""
 
 # A shell starts a background job with SIGINT ignored, and the programs under test would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A worker takes a whole file, or a whole target of the contract, so each is set up once."""
+    from xdist.scheduler import LoadScopeScheduling
+
+    class Scheduling(LoadScopeScheduling):
+        def _split_scope(self, nodeid):
+            target = re.match(r"tests/contract/.*?\[(\w+)", nodeid)
+            return target[1] if target else nodeid.partition("::")[0]
+
+    # It would leave the files of a single test to the end, and those are the longest.
+    config.option.loadscopereorder = False
+    return Scheduling(config, log)
 
 
 @pytest.fixture(scope="session")
