@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import os
 import platform
 import resource
@@ -66,13 +67,22 @@ def main() -> None:
         f"{os.cpu_count()} cores, Python {platform.python_version()}, load {os.getloadavg()[0]:.1f}"
     )
     print(HEADER, flush=True)
-    for part in [PARTS[name] for name in options.parts] or USUAL:
-        rows = []
-        for row in part(options.scale):
-            rows.append(row)
-            print(row.line(), flush=True)
-        if part is cells.small_cells:
-            chart.draw(rows, options.chart)
+    for name in options.parts or [part.__name__ for part in USUAL]:
+        # In one process, a part would reuse memory that an earlier one freed, and measure none.
+        process = multiprocessing.get_context("fork").Process(target=_run, args=(name, options))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(f"The part {name} failed.")
+
+
+def _run(name: str, options: argparse.Namespace) -> None:
+    rows = []
+    for row in PARTS[name](options.scale):
+        rows.append(row)
+        print(row.line(), flush=True)
+    if PARTS[name] is cells.small_cells:
+        chart.draw(rows, options.chart)
 
 
 if __name__ == "__main__":
