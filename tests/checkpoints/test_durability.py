@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 
 from kernelpool import BackendError, Closed, FileInfo, connect
+from kernelpool.kernel.transfer import Transfer
 from kernelpool.store import record
 from support.disks import Disk
 from support.server import TOKEN, Server
@@ -205,6 +206,31 @@ def test_write_during_the_pools_close_is_saved_or_refused(open_pool):
         pool.close()
     assert [writer.result() for writer in writers] == [None] * 4
     assert {file.path for file in open_pool().get("a").files.list()} == set(written)
+
+
+def test_write_is_made_again_if_its_sandbox_ends_before_it_is_saved(open_pool, monkeypatch):
+    session = open_pool(checkpoints=True).lease("a")
+    session.files.write("data", "old")
+    saved(session)
+    slot, fetch, save = session._core.slot, Transfer.fetch, record.Record.save
+
+    async def save_after_the_salvage(*arguments, **options):
+        monkeypatch.setattr(record.Record, "save", save)
+        await slot.salvage()
+        await save(*arguments, **options)
+
+    async def fetch_after_the_end(transfer, *arguments):
+        monkeypatch.setattr(Transfer, "fetch", fetch)
+        monkeypatch.setattr(record.Record, "save", save_after_the_salvage)
+        await transfer.kernel.destroy()
+        await fetch(transfer, *arguments)
+
+    monkeypatch.setattr(Transfer, "fetch", fetch_after_the_end)
+    first = session.sandbox_id
+    session.files.write("data", "new")
+
+    assert session.files.read("data") == b"new"
+    assert session.sandbox_id != first
 
 
 def test_key_has_one_owner_and_an_old_handle_never_reaches_its_next_session(open_pool):

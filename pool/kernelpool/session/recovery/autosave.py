@@ -17,6 +17,7 @@ from .. import notices
 from ..execution.cell import Cell
 from ..execution.queue import RequestQueue
 from ..losses import Failure, NotSaved
+from ..workspace.host_copy import CopyReport
 from .capture import Capture
 from .checkpoint import SavedState
 from .replacement import SandboxSlot
@@ -47,6 +48,7 @@ class Autosave:
         self._tasks = tasks
         self._changes = self._saved = 0  # how many there have been, and how many are saved
         self._file_calls = self._file_calls_saved = 0
+        self._file_calls_report: CopyReport | None = None  # of the save that covered them
         self._saving: asyncio.Task[None] | None = None
         self._reported: set[NotSaved] = set()
 
@@ -116,9 +118,10 @@ class Autosave:
                 if self._file_calls_saved < call:  # else a concurrent call's save has covered it
                     latest = self._file_calls
                     await self._copy_files(transfer.kernel)
+                    report = self._slot.recovery.report  # now, as a salvage would clear it
                     await self._store()
-                    self._file_calls_saved = latest
-                report = self._slot.recovery.report
+                    self._file_calls_saved, self._file_calls_report = latest, report
+                report = self._file_calls_report
                 if report and set(report.missed) & set(transfer.changed):
                     raise report.host_error or SandboxEnded("The file changed as it was saved.")
         except BaseException:
