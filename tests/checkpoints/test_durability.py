@@ -1,5 +1,6 @@
 """What was acknowledged is kept, or its loss is reported."""
 
+import asyncio
 import hashlib
 import itertools
 import logging
@@ -18,6 +19,7 @@ from pathlib import Path
 import pytest
 
 from kernelpool import BackendError, Closed, FileInfo, connect
+from kernelpool.kernel import Kernel
 from kernelpool.kernel.transfer import Transfer
 from kernelpool.store import record
 from support.disks import Disk
@@ -53,6 +55,10 @@ def killed(store):
 
 def saved(session):
     eventually(lambda: session._core._autosave.is_settled)
+
+
+def on_loop(session, coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, session._core._loop).result(60)
 
 
 def test_kill_keeps_cells_file_calls_a_reset_and_a_close(killed, open_pool):
@@ -231,6 +237,24 @@ def test_write_is_made_again_if_its_sandbox_ends_before_it_is_saved(open_pool, m
 
     assert session.files.read("data") == b"new"
     assert session.sandbox_id != first
+
+
+def test_loss_between_two_harmless_crashes_is_reported(make_pool):
+    session = make_pool().lease()
+    slot = session._core.slot
+
+    def end_sandbox(how):
+        on_loop(session, how(slot.kernel))
+        session.files.list()
+
+    session.files.write("data", "x")
+    end_sandbox(Kernel.stop)
+    end_sandbox(Kernel.destroy)
+    end_sandbox(Kernel.stop)
+
+    result = session.run("import os; os.listdir()")
+    assert (result.value, result.workspace) == ("[]", "lost")
+    assert "the files in /workspace are gone" in result.notice
 
 
 def test_key_has_one_owner_and_an_old_handle_never_reaches_its_next_session(open_pool):

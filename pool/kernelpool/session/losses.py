@@ -104,9 +104,14 @@ class PendingLosses(list[Loss]):
     """Those that the next result has to report."""
 
     def add(self, loss: Loss) -> None:
-        # Cells that nobody waits for could pile these up; the first and the last say enough.
+        # Cells that nobody waits for could pile these up; the first, worst and last say enough.
         loss.told = False
-        self[:] = [*[each for each in self if each is not loss][:1], loss]
+        earlier = [each for each in self if each is not loss]
+        kept = earlier[:1]
+        for part in ("state", "workspace"):
+            fates = [getattr(each, part) for each in earlier]
+            kept += [earlier[fates.index(worst(fates))]] if fates else []
+        self[:] = [*(each for each in earlier if each in kept), loss]
 
 
 def worst(fates: list[Fate]) -> Fate:
