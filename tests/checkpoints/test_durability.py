@@ -257,6 +257,28 @@ def test_loss_between_two_harmless_crashes_is_reported(make_pool):
     assert "the files in /workspace are gone" in result.notice
 
 
+def test_file_missed_by_a_save_that_outlasts_its_sandbox_is_reported(open_pool, monkeypatch):
+    session = open_pool(checkpoints=True).lease("a")
+    session.files.write("draft", "x")
+    saved(session)
+    slot, fetch, ended = session._core.slot, Transfer.fetch, threading.Event()
+
+    async def fetch_after_the_end(transfer, *arguments):
+        monkeypatch.setattr(Transfer, "fetch", fetch)
+        slot.salvage()
+        await transfer.kernel.destroy()
+        ended.set()
+        await fetch(transfer, *arguments)
+
+    monkeypatch.setattr(Transfer, "fetch", fetch_after_the_end)
+    session.run("import os; os.rename('draft', 'final')")
+    assert ended.wait(60)
+
+    result = session.run("import os; os.listdir()")
+    assert (result.value, result.workspace) == ("[]", "lost")
+    assert "could not be kept: final" in result.notice
+
+
 def test_key_has_one_owner_and_an_old_handle_never_reaches_its_next_session(open_pool):
     first, second = open_pool(max_sessions=1), open_pool()
     old = first.lease("a")

@@ -52,9 +52,12 @@ class Carryover:
         if (volume := kernel.volume) and await volume.can_hand_over():
             self._volume, self._user, kernel.volume = volume, kernel, None
             loss.files, loss.report = "handed_over", None
-            await recovery.settle()
-        elif report := await recovery.salvage(kernel):
-            loss.files, loss.report = "salvaged", report
+        else:
+            if await recovery.salvage(kernel):
+                loss.files = "salvaged"
+            # The salvage's report, or that of the last checkpoint, which it has waited for.
+            loss.report, recovery.report = recovery.report, None
+        await recovery.settle()
 
     async def next_sandbox(self) -> Kernel:
         if volume := self._volume:

@@ -158,8 +158,7 @@ class SandboxSlot:
         death, recovery = await kernel.stop(), self.recovery
         if not stop or death.cause not in ("stopped", "unresponsive"):
             stop, reason = None, "oom" if death.cause in ("oom", "host_oom") else "crashed"
-        # The report is of what the last checkpoint lacks, in case the files come from that.
-        loss = Loss(stop or death, report=recovery.report, scratch=self.scratch)
+        loss = Loss(stop or death, scratch=self.scratch)
         loss.beside = self.beside()
         loss.files = "older" if recovery.files.count else "unreachable"
         if self.recovers:

@@ -85,6 +85,4 @@ class RecoveryState:
             report = await self.copy_files(Transfer(kernel, SALVAGE_TIMEOUT), final=True)
             if report.host_error:
                 log.error("files of a sandbox that ended were lost: %s", report.host_error)
-        self.report = None  # the loss reports it
-        await self.settle()
         return report
