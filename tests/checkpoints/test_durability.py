@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import itertools
+import json
 import logging
 import os
 import signal
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelpool import BackendError, Closed, FileInfo, connect
+from kernelpool import BackendError, Closed, FileInfo, Limits, connect
 from kernelpool.kernel import Kernel
 from kernelpool.kernel.transfer import Transfer
 from kernelpool.store import record
@@ -59,6 +60,10 @@ def saved(session):
 
 def on_loop(session, coroutine):
     return asyncio.run_coroutine_threadsafe(coroutine, session._core._loop).result(60)
+
+
+def has_stamp(session, path):
+    return session._core.slot.recovery.files.entries[path][0].stamp
 
 
 def test_kill_keeps_cells_file_calls_a_reset_and_a_close(killed, open_pool):
@@ -277,6 +282,37 @@ def test_file_missed_by_a_save_that_outlasts_its_sandbox_is_reported(open_pool, 
     result = session.run("import os; os.listdir()")
     assert (result.value, result.workspace) == ("[]", "lost")
     assert "could not be kept: final" in result.notice
+
+
+@pytest.mark.parametrize("size", [None, "64m"])
+def test_reset_that_is_written_after_it_raised_costs_no_file(size, open_pool, store, monkeypatch):
+    options = {"checkpoints": True, "limits": Limits(memory="512m", disk=size)}
+    pool, thaw, written = open_pool(**options), threading.Event(), threading.Event()
+    session = pool.lease("a")
+    session.files.write("data", "mine")
+    # A file that is too new to have a stamp would be copied again in any case.
+    eventually(lambda: session.files.write("other", "x") or has_stamp(session, "data"))
+    saved(session)
+    claim = session._core._store._record._claim
+    write = claim._write_manifest
+
+    def hang(manifest):
+        thaw.wait()
+        write(manifest)
+        written.set()
+
+    monkeypatch.setattr(claim, "_write_manifest", hang)
+    with monkeypatch.context() as patch:
+        patch.setattr(record, "ANSWER_SECONDS", 1)
+        with pytest.raises(BackendError, match="did not answer in time"):
+            session.reset()
+    thaw.set()
+    assert written.wait(60)
+
+    saved(session)
+    assert json.loads(store.read_manifest().splitlines()[1])["streams"]["files"]
+    pool.close()
+    assert open_pool(**options).get("a").files.read("data") == b"mine"
 
 
 def test_key_has_one_owner_and_an_old_handle_never_reaches_its_next_session(open_pool):

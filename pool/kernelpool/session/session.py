@@ -381,7 +381,11 @@ class LocalSession:
         async with self._saving:
             self.contexts.forget_variables()
             if self._store:
-                await self._store.save(self._base_state(), or_clear=True)
+                try:
+                    await self._store.save(self._base_state(), or_clear=True)
+                except StoreError:
+                    self._autosave.changed()  # the empty state may be written after all
+                    raise
             self.lifecycle.check_open()
             self.lifecycle.fire(Trigger.NEEDS_SANDBOX)
             self._clear("reset")

@@ -239,7 +239,7 @@ class Record:
     async def save(self, lease: str, state: SavedState, *, or_clear: bool = False) -> None:
         def job(claim: Claim) -> None:
             try:
-                claim.save(self._key, lease, state, afresh=or_clear)
+                claim.save(self._key, lease, state)
             except OSError:
                 if not or_clear:
                     raise
@@ -247,6 +247,9 @@ class Record:
 
         self._size = state.size
         await self._write(lease, job, state.size)
+        if or_clear:  # only now: had that missed its deadline, the session would need its blobs
+            with contextlib.suppress(StoreError):  # a later save removes them
+                await self._queue(lambda: self._owned(lease).remove_unlisted(), "written")
 
     def _amend(self, lease: str, arguments: LeaseArguments) -> None:
         was_owner, claim = bool(self._claim_of(lease)), self._take(lease)

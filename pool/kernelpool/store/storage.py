@@ -249,11 +249,8 @@ class Claim(ABC):
         """No save removes the blob while this is alive, whether or not its state refers to it."""
         return self._in_use.setdefault(ref.name, StoredBlob(ref, read))
 
-    def save(self, key: str, lease: str, state: SavedState, *, afresh: bool = False) -> None:
-        """The blobs that are new, and then the manifest. A failure leaves the earlier state.
-
-        `afresh` says that no later state refers to a blob from before.
-        """
+    def save(self, key: str, lease: str, state: SavedState) -> None:
+        """The blobs that are new, and then the manifest. A failure leaves the earlier state."""
         self._begin_save()
         self._storage.check_room(self._home, state.size)
         try:
@@ -263,8 +260,6 @@ class Claim(ABC):
             self._packer = None
             self.remove_unused()
             raise
-        if afresh:
-            self._in_use.clear()
         self._remove_unused(failed=False)
         self._storage.set_size(self._home, len(manifest.encode()) + self._size())
         self._storage.after_save()
@@ -309,10 +304,14 @@ class Claim(ABC):
         self._unlisted.intersection_update(list(self._in_use))
         self._keep_only({*self._blobs, *self._unlisted}, failed=failed)
 
+    def remove_unlisted(self) -> None:
+        """Even the blobs that are in use: no later state refers to one."""
+        self._in_use.clear()
+        self._remove_unused(failed=False)
+
     def clear(self) -> None:
         """Delete the state and keep the key. Unlike saving an empty one, this needs no room."""
         self._write_manifest(None)
-        self._in_use.clear()
         self._packer = None
         self._remove_unused(failed=False)
         self._storage.set_size(self._home, self._size())
