@@ -315,6 +315,33 @@ def test_reset_that_is_written_after_it_raised_costs_no_file(size, open_pool, st
     assert open_pool(**options).get("a").files.read("data") == b"mine"
 
 
+def test_write_after_a_cancelled_reset_is_not_wiped_by_it(open_pool, monkeypatch):
+    session = open_pool().lease("a")
+    core, save = session._core, record.Record.save
+
+    async def cancel_a_reset_and_write():
+        saving, thaw = asyncio.Event(), asyncio.Event()
+
+        async def slow_save(*arguments, **options):
+            saving.set()
+            await thaw.wait()
+            await save(*arguments, **options)
+
+        monkeypatch.setattr(record.Record, "save", slow_save)
+        resetting = asyncio.create_task(core.reset())
+        await saving.wait()
+        resetting.cancel()
+        await asyncio.wait([resetting])
+        writing = asyncio.create_task(core.files.write("data", "x"))
+        await core.slot.kernel.call("echo")  # by now the write has been sent, unless it waits
+        await core.slot.kernel.call("echo")
+        thaw.set()
+        await writing
+
+    on_loop(session, cancel_a_reset_and_write())
+    assert session.run("import os; os.listdir()").value == "['data']"
+
+
 def test_key_has_one_owner_and_an_old_handle_never_reaches_its_next_session(open_pool):
     first, second = open_pool(max_sessions=1), open_pool()
     old = first.lease("a")

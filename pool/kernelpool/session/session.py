@@ -20,7 +20,7 @@ from ..kernel.transfer import Transfer
 from ..records import ContextInfo, Variable
 from ..relay import OutputSink, Running, Start
 from ..result import Result
-from ..tasks import Tasks, check_loop, log
+from ..tasks import Tasks, check_loop, log, settled
 from . import notices
 from .execution import inspection
 from .execution.cell import Cell
@@ -129,6 +129,7 @@ class LocalSession:
         self._history = History()
         self._jobs = Jobs(tasks, self.expiry.held, self._store)
         self._resuming: asyncio.Task[None] | None = None
+        self._wiping: asyncio.Task[None] | None = None
         self._waking_cells: set[Cell] = set()
 
     @property
@@ -259,8 +260,10 @@ class LocalSession:
                 cell.halt()
 
     async def kernel(self) -> Kernel:
-        """The kernel, after waking and a replacement if they are due."""
+        """The kernel, after waking, a reset and a replacement if they are due."""
         await self.resume()
+        if self._wiping:  # it outlasts a reset that was cancelled, and would undo this call
+            await settled(self._wiping, None)
         return await self.slot.live()
 
     async def variables(self) -> list[Variable]:
@@ -372,7 +375,7 @@ class LocalSession:
             async with self._queue.turn():
                 await self.resume()
                 # A task of its own: once the store's state is gone, so must the sandbox's be.
-                wiping = self._tasks.spawn(self._wipe(), awaited=True)
+                self._wiping = wiping = self._tasks.spawn(self._wipe(), awaited=True)
                 self._queue.continue_in_background(None, wiping)
                 await asyncio.shield(wiping)
                 await self.slot.live()
