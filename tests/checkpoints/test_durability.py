@@ -1,6 +1,7 @@
 """What was acknowledged is kept, or its loss is reported."""
 
 import asyncio
+import errno
 import hashlib
 import itertools
 import json
@@ -340,6 +341,24 @@ def test_write_after_a_cancelled_reset_is_not_wiped_by_it(open_pool, monkeypatch
 
     on_loop(session, cancel_a_reset_and_write())
     assert session.run("import os; os.listdir()").value == "['data']"
+
+
+def test_reset_that_fails_hides_no_loss_of_a_further_kernel(open_pool, monkeypatch):
+    with open_pool() as pool:
+        pool.lease("a").run("x=7", language="bash")
+    session = open_pool().lease("a")
+    session.run("1")
+
+    def refuse(manifest):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(session._core._store._record._claim, "_write_manifest", refuse)
+        with pytest.raises(BackendError, match="Read-only"):
+            session.reset()
+
+    result = session.run("echo $x", language="bash")
+    assert (result.stdout, result.state) == ("\n", "lost")
 
 
 def test_key_has_one_owner_and_an_old_handle_never_reaches_its_next_session(open_pool):

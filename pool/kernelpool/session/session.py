@@ -382,14 +382,15 @@ class LocalSession:
 
     async def _wipe(self) -> None:
         async with self._saving:
-            self.contexts.forget_variables()
             if self._store:
+                empty = replace(self._base_state(), contexts=self.contexts.saved(empty=True))
                 try:
-                    await self._store.save(self._base_state(), or_clear=True)
+                    await self._store.save(empty, or_clear=True)
                 except StoreError:
                     self._autosave.changed()  # the empty state may be written after all
                     raise
             self.lifecycle.check_open()
+            self.contexts.forget_variables()
             self.lifecycle.fire(Trigger.NEEDS_SANDBOX)
             self._clear("reset")
 

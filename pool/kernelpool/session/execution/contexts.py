@@ -194,10 +194,10 @@ class Contexts:
     def at_risk(self) -> tuple[str, ...]:
         return tuple(each.name for each in self._all.values() if each.is_at_risk)
 
-    def saved(self) -> tuple[tuple[str, str, str, bool], ...]:
-        """As SavedState has them."""
+    def saved(self, *, empty: bool = False) -> tuple[tuple[str, str, str, bool], ...]:
+        """As SavedState has them. `empty` is as they will be after a reset."""
         return tuple(
-            (c.info.id, c.info.language, c.info.cwd, c.has_state or bool(c.losses))
+            (c.info.id, c.info.language, c.info.cwd, not empty and (c.has_state or bool(c.losses)))
             for c in self._all.values()
         )
 
