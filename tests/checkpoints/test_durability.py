@@ -220,7 +220,8 @@ def test_write_during_the_pools_close_is_saved_or_refused(open_pool):
     assert {file.path for file in open_pool().get("a").files.list()} == set(written)
 
 
-def test_write_is_made_again_if_its_sandbox_ends_before_it_is_saved(open_pool, monkeypatch):
+@pytest.mark.parametrize("stalls", [False, True])
+def test_write_is_made_again_if_its_sandbox_ends_before_it_is_saved(stalls, open_pool, monkeypatch):
     session = open_pool(checkpoints=True).lease("a")
     session.files.write("data", "old")
     saved(session)
@@ -233,8 +234,10 @@ def test_write_is_made_again_if_its_sandbox_ends_before_it_is_saved(open_pool, m
 
     async def fetch_after_the_end(transfer, *arguments):
         monkeypatch.setattr(Transfer, "fetch", fetch)
-        monkeypatch.setattr(record.Record, "save", save_after_the_salvage)
         await transfer.kernel.destroy()
+        if stalls:  # then the other files are saved all the same
+            monkeypatch.setattr(record.Record, "save", save_after_the_salvage)
+            raise TimeoutError
         await fetch(transfer, *arguments)
 
     monkeypatch.setattr(Transfer, "fetch", fetch_after_the_end)
@@ -263,7 +266,8 @@ def test_loss_between_two_harmless_crashes_is_reported(make_pool):
     assert "the files in /workspace are gone" in result.notice
 
 
-def test_file_missed_by_a_save_that_outlasts_its_sandbox_is_reported(open_pool, monkeypatch):
+@pytest.mark.parametrize("stalls", [False, True])
+def test_file_that_is_renamed_as_its_sandbox_ends_is_kept_or_named(stalls, open_pool, monkeypatch):
     session = open_pool(checkpoints=True).lease("a")
     session.files.write("draft", "x")
     saved(session)
@@ -274,6 +278,8 @@ def test_file_missed_by_a_save_that_outlasts_its_sandbox_is_reported(open_pool, 
         slot.salvage()
         await transfer.kernel.destroy()
         ended.set()
+        if stalls:
+            raise TimeoutError
         await fetch(transfer, *arguments)
 
     monkeypatch.setattr(Transfer, "fetch", fetch_after_the_end)
@@ -281,8 +287,11 @@ def test_file_missed_by_a_save_that_outlasts_its_sandbox_is_reported(open_pool, 
     assert ended.wait(60)
 
     result = session.run("import os; os.listdir()")
-    assert (result.value, result.workspace) == ("[]", "lost")
-    assert "could not be kept: final" in result.notice
+    if stalls:
+        assert (result.value, result.workspace) == ("[]", "lost")
+        assert "could not be kept: final" in result.notice
+    else:
+        assert (result.value, result.workspace) == ("['draft']", "restored")
 
 
 @pytest.mark.parametrize("size", [None, "64m"])

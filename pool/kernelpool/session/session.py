@@ -260,10 +260,8 @@ class LocalSession:
                 cell.halt()
 
     async def kernel(self) -> Kernel:
-        """The kernel, after waking, a reset and a replacement if they are due."""
+        """The kernel, after waking and a replacement if they are due."""
         await self.resume()
-        if self._wiping:  # it outlasts a reset that was cancelled, and would undo this call
-            await settled(self._wiping, None)
         return await self.slot.live()
 
     async def variables(self) -> list[Variable]:
@@ -536,6 +534,8 @@ class LocalSession:
 
     async def resume(self, cell: Cell | None = None) -> None:
         """If it is asleep, load it and wait for a slot. Halting `cell` ends the wait."""
+        if self._wiping:  # it outlasts a reset that was cancelled, and would undo the caller's work
+            await settled(self._wiping, None)
         if self.lifecycle.state is State.SUSPENDED and not (cell and cell.halted):
             self.lifecycle.fire(Trigger.RESUME)
             self._resuming = self._tasks.spawn(self._resume(), awaited=True)

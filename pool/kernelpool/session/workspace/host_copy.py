@@ -59,9 +59,10 @@ class WorkspaceCopy:
     ) -> CopyReport:
         """Match the workspace's folders and regular files, at a cost that follows what changed.
 
-        It raises only if it cannot list them, or the `writer` fails. A file that cannot be taken
-        keeps its earlier copy. An `exact` update also finds what was written through a memory map,
-        and the `final` one also what a cell has locked.
+        It raises only if it cannot list them, the `writer` fails, or the sandbox ends. A file that
+        cannot be taken keeps its earlier copy. An `exact` update also finds what was written
+        through a memory map. The `final` one also finds what a cell has locked, and takes what it
+        can of a sandbox that ends meanwhile.
         """
         async with self._updating:
             exact |= final
@@ -74,13 +75,13 @@ class WorkspaceCopy:
             mark = 0 if exact else next(_marks)
             changes = await transfer.changes(since, mark, self._unsure) if mark else None
             if changes is not None and self._is_plain(changes, room):
-                report = await self._apply(transfer, changes, room, writer, exact)
+                report = await self._apply(transfer, changes, room, writer, exact, final)
             else:
                 listed, unlisted = await transfer.list("", deep=True, unlock=final)
                 listed = [entry for entry in listed if entry.path]
                 gone = {*self.entries, *self._special}.difference(e.path for e in listed)
                 changes = [*(Entry(path, 0, 0) for path in gone), *listed]
-                report = await self._apply(transfer, changes, room, writer, exact)
+                report = await self._apply(transfer, changes, room, writer, exact, final)
                 report.unlisted = unlisted
                 # A folder that cannot be entered looks empty. The final update has unlocked them.
                 report.missed += (f"{e.path}/" for e in listed if _is_locked(e) and not final)
@@ -109,10 +110,17 @@ class WorkspaceCopy:
         return fits and not any(map(_is_locked, changes))
 
     async def _apply(
-        self, transfer: Transfer, rows: list[Entry], room: int, writer: ContentWriter, exact: bool
+        self,
+        transfer: Transfer,
+        rows: list[Entry],
+        room: int,
+        writer: ContentWriter,
+        exact: bool,
+        final: bool,
     ) -> CopyReport:
         entries = CopiedFiles(self.entries) if rows else self.entries
         files, wanted, total = [], [], self.entries.size
+        removes_file = False
         for entry in rows:
             self._special.discard(entry.path)
             held = entries.get(entry.path)
@@ -120,7 +128,7 @@ class WorkspaceCopy:
             if entry.is_file:
                 files.append(entry)
             if held and not (entry.is_file and held[0].is_file):
-                del entries[entry.path]
+                removes_file |= entries.pop(entry.path)[0].is_file
             if entry.is_dir:
                 entries[entry.path] = held if held and held[0] == entry else (entry, NOTHING)
             elif not entry.is_file:
@@ -134,17 +142,24 @@ class WorkspaceCopy:
             f.path: f.size for f, n in zip(files, pages, strict=True) if n * _PAGE >= room + _PAGE
         }
         fitting, host_error = [file for file in wanted if file.path not in over], None
-        try:
-            if fitting:
-                ordered = await writer.plan(fitting, total - sum(over.values()))
-                await _fetch(transfer, ordered, writer.add)
-                await writer.finish()
-        except HostError as error:  # the rest are larger still
-            host_error = error.with_traceback(None)
-        finally:
+
+        def commit() -> None:
             entries.update(writer.done)
             entries.follow(self.entries, {entry.path for entry in rows})
             self.entries = entries
+
+        try:
+            if fitting:
+                ordered = await writer.plan(fitting, total - sum(over.values()))
+                await _fetch(transfer, ordered, writer.add, final)
+                await writer.finish()
+        except HostError as error:  # the rest are larger still
+            host_error = error.with_traceback(None)
+        except BaseException:
+            if not removes_file:  # else one that was renamed could be gone under both names
+                commit()
+            raise
+        commit()
         self._unsure = [file.path for file in files if not file.stamp]
         missed = sorted((f for f in wanted if f.path not in writer.done), key=lambda f: f.size)
         kept = entries.count - sum(file.path in entries for file in missed)
@@ -190,7 +205,7 @@ def _is_locked(entry: Entry) -> bool:
     return entry.is_dir and bool(~entry.mode & 0o500)
 
 
-async def _fetch(transfer: Transfer, files: list[Entry], add: Sink) -> None:
+async def _fetch(transfer: Transfer, files: list[Entry], add: Sink, final: bool) -> None:
     """As many as can be had, in order. One that is locked, or has just gone, costs no other."""
     for _ in range(_MAX_FAILURES):
         try:
@@ -199,6 +214,8 @@ async def _fetch(transfer: Transfer, files: list[Entry], add: Sink) -> None:
         except HostError:
             raise
         except OSError as error:
+            if isinstance(error, SandboxEnded) and not final:
+                raise
             paths = [file.path for file in files]
             if isinstance(error, SandboxEnded | TimeoutError) or error.filename not in paths:
                 return
