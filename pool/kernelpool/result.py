@@ -81,7 +81,8 @@ class Result:
         exit_code: For a cell, in that order: 0, 1, 124, 137, 128 + the signal (never 0), and 130.
             `sys.exit(n)` gives n.
         state: What became of earlier cells' variables: `"kept"`, `"restored"` from a checkpoint,
-            or `"lost"`.
+            or `"lost"`. A cell that is stopped before it begins leaves that to the next one, and
+            says `"kept"`.
         workspace: The same for the files. If only some were lost, the notice names them.
         stdout: What was printed, by child processes too, up to any timeout or crash.
         stderr: The same for standard error.
