@@ -23,6 +23,8 @@ def image(request, tmp_path, monkeypatch):
         tmp_path / "site",
     )
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    if request.param.startswith("python"):  # pyenv's shims run only the version that is selected
+        monkeypatch.setenv("PYENV_VERSION", request.param.removeprefix("python"))
     install = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
     subprocess.run([*install, "--target", packages, "ipykernel", "numpy"], check=True)
     subprocess.run(["chmod", "-R", "a+rX", packages], check=True)
